@@ -1,0 +1,1 @@
+"""Filters between capture and load."""

@@ -1,0 +1,48 @@
+"""A pipe has no way back, so capture asks the warehouse what the loader has stored."""
+
+import secrets
+import time
+from pathlib import Path
+
+from rtdw_cli.stream.events import Open
+from rtdw_cli.warehouse.catalog import Catalog
+from rtdw_cli.warehouse.records import SourceRecord
+
+_POLL_SECONDS = 0.01
+
+
+class Handshake:
+    """One run of one source. It never writes to the warehouse, which may not exist yet."""
+
+    def __init__(self, folder: Path, source: str) -> None:
+        self.source = source
+        self._folder = folder.resolve()
+        self._token = secrets.token_hex(8)
+        self._catalog: Catalog | None = None
+
+    @property
+    def warehouse_id(self) -> str | None:
+        catalog = self._connect()
+        return catalog.id if catalog else None
+
+    def stored(self) -> SourceRecord:
+        """The position and state of the last commit that was loaded. The source's log is needed from there on."""
+        catalog = self._connect()
+        return catalog.source(self.source) if catalog else SourceRecord(self.source)
+
+    def open_line(self, after: str | None, files: bool = False) -> Open:
+        return Open(self.source, after, str(self._folder), self.warehouse_id, self._token, files)
+
+    def is_loaded(self, patience: float = 0) -> bool:
+        """Whether a loader has read this run's open line. If none has, someone is only looking."""
+        deadline = time.monotonic() + patience
+        while self.stored().token != self._token:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
+
+    def _connect(self) -> Catalog | None:
+        if self._catalog is None and Catalog.exists(self._folder):
+            self._catalog = Catalog(self._folder)
+        return self._catalog

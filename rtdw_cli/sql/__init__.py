@@ -1,0 +1,1 @@
+"""DuckDB connections, quoting and output."""

@@ -1,0 +1,1 @@
+"""The stream format: its types, events, reader and writer."""

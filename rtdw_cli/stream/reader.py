@@ -1,0 +1,210 @@
+"""Reading the stream: blocks of lines in, events out."""
+
+import os
+import queue
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from rtdw_cli.errors import BadData, UsageError
+from rtdw_cli.stream.arrays import Indices
+from rtdw_cli.stream.cells import Scan, scan_exactly
+from rtdw_cli.stream.events import Batch, Declared, Event, Open, Pause, Reject, Schema, Truncate
+from rtdw_cli.stream.routing import ControlLine, Routed, route
+from rtdw_cli.stream.scanner import Scanner
+from rtdw_cli.stream.shape import MAX_COLUMNS, RESERVED, Shape
+from rtdw_cli.stream.table_reader import TableReader
+
+_WORKERS = min(os.cpu_count() or 1, 4)
+_LOST_CONTROL_LINES = (
+    "A filter must pass the open and commit lines on. To load the rows without them: --plain"
+)
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    key: tuple[str, ...] | None = None  # of every table that no schema line gives one
+    types: dict[str, str] = field(default_factory=dict)  # by COLUMN or TABLE.COLUMN; they beat schema lines
+    plain: bool = False  # take the rows as they are, with or without open and commit lines
+    known: Callable[[str], Shape | None] = lambda table: None  # what earlier input has settled
+
+
+@dataclass
+class _Run:
+    """The lines from one control line up to the next."""
+
+    start: int
+    stop: int
+    tables: list[tuple[str | None, Indices, Scan]] = field(default_factory=list)
+
+
+class Reader:
+    """Reads one input after another, and carries what it learns of tables from each to the next."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
+        self._tables: dict[str, TableReader] = {}
+        self._scanners: defaultdict[tuple[str, str | None], Scanner] = defaultdict(Scanner)
+        self._open: Open | None = None
+        self._name = ""
+        self._default_table: str | None = None
+        self._first_line = 1
+
+    def read(self, blocks: Iterable[bytes], name: str, default_table: str | None) -> Iterator[Event]:
+        """The events of one input. Line numbers start at 1, and `name` is for messages."""
+        self._name, self._default_table, self._first_line, self._open = name, default_table, 1, None
+        scanned: queue.Queue[Future[tuple[Routed, list[_Run]]] | BaseException | None] = queue.Queue(_WORKERS)
+        threading.Thread(target=self._scan_ahead, args=(blocks, scanned), daemon=True).start()
+        while (block := scanned.get()) is not None:
+            if isinstance(block, BaseException):
+                raise block
+            routed, runs = block.result()
+            for run in runs:
+                batch = self._batch(routed, run)
+                if batch.rows or batch.commits or batch.rejects:
+                    yield batch
+                if run.stop in routed.controls and (event := self._control(routed, run.stop)):
+                    yield event
+            self._first_line += len(routed.lines)
+            if scanned.empty():
+                yield Pause()
+
+    def _scan_ahead(
+        self,
+        blocks: Iterable[bytes],
+        scanned: "queue.Queue[Future[tuple[Routed, list[_Run]]] | BaseException | None]",
+    ) -> None:
+        try:
+            with ThreadPoolExecutor(_WORKERS) as workers:
+                for block in blocks:
+                    scanned.put(workers.submit(self._scan, block))
+            scanned.put(None)
+        except BaseException as error:
+            scanned.put(error)
+
+    def _scan(self, block: bytes) -> tuple[Routed, list[_Run]]:
+        """The costly half of reading, which needs nothing from earlier blocks."""
+        routed = route(block)
+        stops = [*sorted(routed.controls), len(routed.lines)]
+        runs = [_Run(start + 1, stop) for start, stop in zip([-1, *stops], stops, strict=False)]
+        for table, places in routed.rows.items():
+            cuts = np.searchsorted(places, stops)
+            for index in np.flatnonzero(np.diff(cuts, prepend=0)):
+                part = places[cuts[index - 1] if index else 0 : cuts[index]]
+                runs[index].tables.append(
+                    (table, part, self._scanners[self._name, table].scan(routed.pick(part)))
+                )
+        return routed, runs
+
+    def _batch(self, routed: Routed, run: _Run) -> Batch:
+        first, last = np.searchsorted(routed.commit_lines, [run.start, run.stop])
+        batch = Batch([], routed.commits[first:last], routed.commit_lines[first:last] + self._first_line)
+        if self._options.plain:
+            batch = Batch()
+        elif batch.commits and not self._open:
+            place = self._place(routed.commit_lines[first])
+            raise BadData(f"{place}: this commit follows no open line.", _LOST_CONTROL_LINES)
+        for index, reason in routed.bad.items():
+            if run.start <= index < run.stop:
+                batch.rejects.update(self._reject(routed, index, self._default_table, reason))
+        for name, places, scan in self._by_table(routed, run):
+            if name is None and not self._default_table and len(scan.bad) == len(places):
+                for index, reason in scan.bad.items():
+                    batch.rejects.update(self._reject(routed, int(places[index]), None, reason))
+                continue
+            table = self._table(name, places[0])
+            if spelled := table.needs_spelling(scan):
+                scan = scan_exactly(routed.pick(places))
+            rows, misfits = table.read(scan, places + self._first_line)
+            if spelled := {column for column in spelled if not table.takes_doubles(column)}:
+                self._scanners[self._name, name].keep_spelling(spelled)
+            if len(rows):
+                if rows.tx is not None and rows.tx.null_count < len(rows):
+                    self._require_open(rows.lines[0] - self._first_line)
+                batch.rows.append(rows)
+            for index, misfit in misfits.items():
+                batch.rejects.update(self._reject(routed, int(places[index]), table.table, *misfit))
+        return batch
+
+    def _by_table(self, routed: Routed, run: _Run) -> list[tuple[str | None, Indices, Scan]]:
+        """The run's rows, with those that name the default table and those that name none put together."""
+        both = [places for name, places, _ in run.tables if name in (None, self._default_table)]
+        if len(both) < 2:
+            return run.tables
+        places = np.union1d(*both)
+        others = [entry for entry in run.tables if entry[0] not in (None, self._default_table)]
+        return [*others, (None, places, scan_exactly(routed.pick(places)))]
+
+    def _control(self, routed: Routed, index: int) -> Event | None:
+        line: ControlLine = routed.controls[index]
+        match line:
+            case Open() if not self._options.plain:
+                self._open = line
+                return line
+            case Schema():
+                table = self._table(line.table, index)
+                try:
+                    _check_names(line)
+                    table.declare(line, complete=self._open is not None and not self._open.files)
+                except BadData as error:
+                    raise BadData(f"{self._place(index)}: {error}", error.remedy) from None
+                return Declared(table.table, table.shape)
+            case Truncate():
+                if line.tx is not None:
+                    self._require_open(index)
+                return msgspec.structs.replace(line, table=self._table(line.table, index).table)
+            case Reject():
+                return Batch(rejects={self._first_line + index: line})
+        return None
+
+    def _table(self, name: str | None, index: int) -> TableReader:
+        name = name or self._default_table
+        if not name:
+            raise UsageError(f"{self._place(index)}: this line names no _table.", "Name one: --table NAME")
+        if name not in self._tables:
+            shape = self._options.known(name) or Shape({})
+            if self._options.key is not None:
+                shape = shape._replace(key=self._options.key)
+            forced = self._options.types
+            own = {
+                column.removeprefix(f"{name}."): forced[column]
+                for column in forced
+                if column.startswith(f"{name}.")
+            }
+            self._tables[name] = TableReader(name, shape, forced | own)
+        return self._tables[name]
+
+    def _require_open(self, index: int) -> None:
+        if not self._open and not self._options.plain:
+            raise BadData(
+                f"{self._place(index)}: this line has a _tx, but no open line came before it.",
+                _LOST_CONTROL_LINES,
+            )
+
+    def _reject(
+        self, routed: Routed, index: int, table: str | None, reason: str, flag: str | None = None
+    ) -> dict[int, Reject]:
+        line = routed.lines.view(pa.binary())[index].as_py()
+        if self._open and not line.endswith(b"\n") and index in routed.bad:
+            return {}  # the stream was cut in mid-line
+        return {
+            self._first_line + index: Reject(
+                self._place(index), reason, line.removesuffix(b"\n"), table, flag
+            )
+        }
+
+    def _place(self, index: int) -> str:
+        return f"{self._name}:{self._first_line + index}"
+
+
+def _check_names(schema: Schema) -> None:
+    if reserved := sorted(RESERVED.intersection([*schema.columns, *(schema.key or ())])):
+        raise BadData(f"{reserved[0]} is a reserved name.", f"Call the column _{reserved[0]}.")
+    if len(schema.columns) > MAX_COLUMNS:
+        raise BadData(f"a table can have at most {MAX_COLUMNS:,} columns.")

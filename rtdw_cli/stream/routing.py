@@ -1,0 +1,122 @@
+"""Sorting a block's lines by table, and picking out its control lines, without parsing the rows."""
+
+import re
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rtdw_cli.stream.arrays import Bytes, Indices, groups, mask, offsets_of, strings
+from rtdw_cli.stream.events import OPS, Commit, Open, Reject, Schema, Truncate
+from rtdw_cli.stream.lines import decode_lines
+
+T = TypeVar("T")
+ControlLine = Open | Schema | Truncate | Reject
+
+_OUR_ROW = re.compile(rb'\{"_table":"([ !#-\[\]-~]+)","_op":"')
+_OUR_COMMIT = b'{"_op":"commit",'
+_TABLES_BY_PREFIX = 8  # each costs a pass over the lines; past so many, decoding each line is cheaper
+_OP_INITIALS = np.isin(np.arange(256), [ord(op[0]) for op in OPS])
+
+
+class _Address(msgspec.Struct, gc=False):
+    table: str | None = msgspec.field(name="_table", default=None)
+    op: str | None = msgspec.field(name="_op", default=None)
+
+
+_ADDRESS = msgspec.json.Decoder(_Address)
+_COMMIT = msgspec.json.Decoder(Commit)
+_CONTROL = msgspec.json.Decoder(ControlLine)
+
+
+@dataclass
+class Routed:
+    """Lines by their index in the block. Blank lines are nowhere."""
+
+    lines: pa.StringArray
+    rows: dict[str | None, Indices] = field(default_factory=dict)
+    commits: list[Commit] = field(default_factory=list)
+    commit_lines: Indices = field(default_factory=lambda: np.empty(0, np.int64))
+    controls: dict[int, ControlLine] = field(default_factory=dict)
+    bad: dict[int, str] = field(default_factory=dict)
+
+    def pick(self, places: Indices) -> pa.StringArray:
+        if places[-1] - places[0] + 1 == len(places):
+            return self.lines.slice(int(places[0]), len(places))
+        return self.lines.take(places)
+
+
+def route(block: bytes) -> Routed:
+    data = np.frombuffer(block, np.uint8)
+    ends = np.flatnonzero(data == ord("\n")) + 1
+    offsets = np.concatenate([[0], ends, [] if block.endswith(b"\n") else [len(block)]]).astype(np.int64)
+    routed = Routed(strings(block, offsets))
+    left = np.arange(len(routed.lines))
+    if not (data[offsets[:-1]] == ord("{")).all():
+        left = left[~mask(pc.match_substring_regex(routed.lines.view(pa.binary()), r"^\s*$"))]
+    if not len(left):
+        return routed
+    if not block.startswith(b'{"_') and not _may_have_addresses(data):
+        routed.rows[None] = left
+        return routed
+    left, commit_lines = _by_prefix(routed, data, left)
+    if len(left):
+        commit_lines = np.union1d(commit_lines, _by_decoding(routed, left))
+    if len(commit_lines):
+        routed.commits, routed.commit_lines = _decode(routed, commit_lines, _COMMIT)
+    return routed
+
+
+def _may_have_addresses(data: Bytes) -> bool:
+    """Whether `"_op` or `"_ta` occurs."""
+    marks = np.flatnonzero((data[:-3] == ord('"')) & (data[1:-2] == ord("_")))
+    pairs = data[marks + 2].astype(np.uint16) << 8 | data[marks + 3]
+    return bool(np.isin(pairs, [int.from_bytes(b"op"), int.from_bytes(b"ta")]).any())
+
+
+def _by_prefix(routed: Routed, data: Bytes, left: Indices) -> tuple[Indices, Indices]:
+    """Route the lines that begin as our writer begins them. Returns the others, and the commits."""
+    lines = routed.lines.view(pa.binary())
+    starts = offsets_of(lines)
+    is_commit = mask(pc.starts_with(lines, _OUR_COMMIT))
+    left = left[~is_commit[left]]
+    for _ in range(_TABLES_BY_PREFIX):
+        match = len(left) and _OUR_ROW.match(lines[left[-1]].as_py())
+        if not match or match[1].decode() in routed.rows:
+            break
+        initials = data.take(starts[left] + match.end(), mode="clip")
+        found = mask(pc.starts_with(lines, match[0]))[left] & _OP_INITIALS[initials]
+        if not found.any():
+            break
+        routed.rows[match[1].decode()] = left[found]
+        left = left[~found]
+    return left, np.flatnonzero(is_commit)
+
+
+def _by_decoding(routed: Routed, places: Indices) -> Indices:
+    """Route lines of any spelling. Returns the commits."""
+    addresses, places = _decode(routed, places, _ADDRESS)
+    ops = pa.array(list(map(attrgetter("op"), addresses)), pa.string())
+    is_commit = mask(pc.equal(ops, "commit"))
+    is_control = mask(pc.is_in(ops, pa.array(["open", "schema", "truncate", "reject"])))
+    if is_control.any():
+        controls, control_lines = _decode(routed, places[is_control], _CONTROL)
+        routed.controls.update(zip(control_lines.tolist(), controls, strict=True))
+    is_row = ~(is_commit | is_control)
+    tables = pa.array(list(map(attrgetter("table"), addresses)), pa.string()).filter(is_row)
+    tables = tables.dictionary_encode(null_encoding="encode")
+    row_lines = places[is_row]
+    for code, members in groups(tables.indices.to_numpy()).items():
+        name, found = tables.dictionary[code].as_py(), row_lines[members]
+        routed.rows[name] = np.union1d(routed.rows[name], found) if name in routed.rows else found
+    return places[is_commit]
+
+
+def _decode(routed: Routed, places: Indices, decoder: "msgspec.json.Decoder[T]") -> tuple[list[T], Indices]:
+    decoded, bad = decode_lines(routed.pick(places), decoder)
+    routed.bad.update({int(places[index]): reason for index, reason in bad.items()})
+    return decoded, np.delete(places, list(bad))

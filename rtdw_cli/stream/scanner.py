@@ -1,0 +1,149 @@
+"""The fast way from lines to cells: Arrow's parser, told to expect what earlier lines held.
+
+It raises at most surprises, and the checks here catch the rest. Any surprise sends the lines the exact way.
+"""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from rtdw_cli.stream import types, values
+from rtdw_cli.stream.arrays import joined_bytes, mask, matching, strings, whole
+from rtdw_cli.stream.cells import BOOLEAN, NULL, NUMBER, STRING, Cells, Scan, scan_exactly
+from rtdw_cli.stream.lines import look_like_objects
+from rtdw_cli.stream.shape import MAX_COLUMNS
+
+Expected = dict[str, pa.DataType | None]  # None: only the exact way will do
+
+_SAMPLE_LINES = 64
+
+
+class Scanner:
+    """Scans one table's lines. Threads may share it: what it learns only ever affects speed."""
+
+    def __init__(self) -> None:
+        self._columns: Expected = {}
+        self._before: Expected = {}
+        self._spelled: frozenset[str] = frozenset()
+        self._options: pyarrow.json.ParseOptions | None = None
+
+    def scan(self, lines: pa.StringArray) -> Scan:
+        first = not self._columns and len(lines) > _SAMPLE_LINES
+        if first:
+            self._learn(scan_exactly(lines.slice(0, _SAMPLE_LINES)))
+        scan = _scan_natively(lines, self._options, keep_empty=first) if self._options else None
+        if scan is None:
+            scan = scan_exactly(lines)
+            self._learn(scan)
+        return scan
+
+    def keep_spelling(self, names: set[str]) -> None:
+        """Never read these columns as doubles, which would make 19.90 into 19.9."""
+        self._spelled |= names
+        self._learn(Scan({}))
+
+    def _learn(self, scan: Scan) -> None:
+        columns = self._columns = _expect(self._columns, scan.columns)
+        before = self._before = _expect(self._before, scan.before)
+        expected = [*columns.items(), *before.items()]
+        if any(
+            type_ is None or (type_ == pa.float64() and name in self._spelled) for name, type_ in expected
+        ):
+            self._options = None
+            return
+        fields = {**columns, "_unchanged": pa.list_(pa.string())} | (
+            {"_before": pa.struct(before)} if before else {}
+        )
+        self._options = pyarrow.json.ParseOptions(pa.schema(fields), unexpected_field_behavior="error")
+
+
+def _expect(known: Expected, columns: dict[str, Cells]) -> Expected:
+    expected = dict(known) if len(known) <= MAX_COLUMNS else {}
+    for name, cells in columns.items():
+        counts = np.bincount(cells.kinds, minlength=2)
+        counts[NULL] = 0
+        kind = int(counts.argmax())
+        if kind == NULL:
+            expected.setdefault(name, pa.null())
+        elif kind == NUMBER:
+            numbers = cells.text.filter(cells.kinds == NUMBER)
+            is_whole = known.get(name) != pa.float64() and matching(numbers, r"-?\d+").all()
+            expected[name] = pa.int64() if is_whole else pa.float64()
+        else:
+            expected[name] = {BOOLEAN: pa.bool_(), STRING: pa.string()}.get(kind)
+    return expected
+
+
+def _scan_natively(
+    lines: pa.StringArray, options: pyarrow.json.ParseOptions, keep_empty: bool
+) -> Scan | None:
+    if not look_like_objects(lines):
+        return None
+    data = joined_bytes(lines)
+    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=data.size + 1)
+    try:
+        table = pyarrow.json.read_json(pa.BufferReader(data), reading, options)
+        table.validate(full=True)  # the parser lets bad UTF-8 through
+    except pa.ArrowException:
+        return None
+    if table.num_rows != len(lines):  # two objects on a line
+        return None
+    columns = {name: whole(array) for name, array in zip(table.column_names, table.columns, strict=True)}
+    before, unchanged = columns.pop("_before", None), columns.pop("_unchanged")
+    scan = Scan(
+        _cells(columns, keep_empty), unchanged=unchanged if unchanged.null_count < len(lines) else None
+    )
+    if before is not None and before.null_count < len(lines):
+        scan.before = _cells(dict(zip(before.type.names, before.flatten(), strict=True)), keep_empty=False)
+        scan.has_before = before.is_valid()
+    doubles = [
+        cells.values
+        for cells in (*scan.columns.values(), *scan.before.values())
+        if cells.values.type == pa.float64()
+    ]
+    return scan if not doubles or _doubles_are_exact(lines, doubles) else None
+
+
+def _cells(columns: dict[str, pa.Array], keep_empty: bool) -> dict[str, Cells]:
+    """An empty column may be one that was expected but is no longer sent."""
+    return {
+        name: Cells(array.cast(pa.string()) if array.type == pa.null() else array)
+        for name, array in columns.items()
+        if keep_empty or array.null_count < len(array)
+    }
+
+
+def _doubles_are_exact(lines: pa.StringArray, doubles: list[pa.DoubleArray]) -> bool:
+    tiny = np.zeros(len(lines), np.bool_)
+    for column in doubles:
+        sizes = np.abs(column.fill_null(1.0).to_numpy())
+        if not (sizes < types.LARGEST_SAFE_INTEGER).all():  # NaN fails this too
+            return False
+        tiny |= sizes < 1e-300
+    if tiny.any() and mask(pc.match_substring_regex(lines.filter(tiny), r"\d[eE]-\d{3,}\s*[,}]")).any():
+        return False
+    long_numbers = _long_fractions(lines)
+    return not len(long_numbers) or values.floats(long_numbers, "double", padded=False).null_count == 0
+
+
+def _long_fractions(lines: pa.StringArray) -> pa.StringArray:
+    """The numbers, other than integers, with more digits than a double is sure to keep."""
+    data = np.frombuffer(joined_bytes(lines), np.uint8)
+    # Sixteen digits in a row cover three aligned words, which is far cheaper to rule out.
+    is_digit = (data[: len(data) // 4 * 4] - np.uint8(ord("."))) <= ord("9") - ord(".")
+    words = is_digit.view(np.uint32) == 0x01010101
+    if not (words[:-2] & words[1:-1] & words[2:]).any():
+        return pa.array([], pa.string())
+    # Lines begin and end with braces, so the edges of runs come in pairs.
+    in_number = (
+        (data - np.uint8(ord("-")) <= ord("9") - ord("-")) | (data | 32 == ord("e")) | (data == ord("+"))
+    )
+    edges = (np.flatnonzero(in_number[1:] != in_number[:-1]) + 1).reshape(-1, 2)
+    edges = edges[
+        (edges[:, 1] - edges[:, 0] > values.SURE_DIGITS) & (data[edges[:, 0] - 1] != ord('"'))
+    ].ravel()
+    if not len(edges):
+        return pa.array([], pa.string())
+    found = strings(data, edges).take(np.arange(0, len(edges), 2))
+    return found.filter(matching(found, r"-?\d+(?:\.\d+(?:[eE][+-]?\d+)?|[eE][+-]?\d+)"))

@@ -1,0 +1,97 @@
+"""Writing the stream."""
+
+import os
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rtdw_cli.stream.arrays import joined_bytes, whole
+from rtdw_cli.stream.blocks import widen_pipe
+from rtdw_cli.stream.events import OPS, Batch, Control, Rows
+from rtdw_cli.stream.spelling import Piece, concatenate, json_pieces
+
+_ENCODER = msgspec.json.Encoder()
+
+
+class Writer:
+    """Writes whole lines to a file descriptor, with no buffer of its own."""
+
+    def __init__(self, descriptor: int = 1) -> None:
+        self.descriptor = descriptor
+        widen_pipe(descriptor)
+
+    def control(self, line: Control) -> None:
+        self.write(_ENCODER.encode(line) + b"\n")
+
+    def rows(self, rows: Rows) -> None:
+        self.batch(Batch([rows]))
+
+    def batch(self, batch: Batch) -> None:
+        self.write(render(batch))
+
+    def write(self, data: bytes | pa.Buffer) -> None:
+        left = memoryview(data)
+        while len(left):
+            left = left[os.write(self.descriptor, left) :]
+
+
+def render(batch: Batch) -> pa.Buffer:
+    """A batch's lines in order. It may hold several `Rows` of a table, each with its own columns."""
+    parts = [(rows.lines, row_lines(rows)) for rows in batch.rows if len(rows)]
+    if controls := [*batch.commits, *batch.rejects.values()]:
+        numbers = np.concatenate([batch.commit_lines, np.fromiter(batch.rejects, np.int64)])
+        parts.append(
+            (numbers, pa.array(_ENCODER.encode_lines(controls).splitlines(keepends=True), pa.string()))
+        )
+    if not parts:
+        return pa.py_buffer(b"")
+    numbers = np.concatenate([numbers for numbers, _ in parts])
+    lines = parts[0][1] if len(parts) == 1 else pa.concat_arrays([lines for _, lines in parts])
+    if (np.diff(numbers) < 0).any():
+        lines = lines.take(np.argsort(numbers, kind="stable"))
+    return joined_bytes(lines)
+
+
+def row_lines(rows: Rows) -> pa.StringArray:
+    """Each row's line, with its line end."""
+    op = OPS[rows.ops[0]] if (rows.ops == rows.ops[0]).all() else pa.array(OPS).take(rows.ops)
+    pieces: list[Piece] = [f'{{"_table":{_json(rows.table)},"_op":"', op, '"']
+    if rows.tx is not None:
+        pieces += _optional(
+            "_tx", rows.tx, json_pieces(rows.tx, "varchar" if rows.tx.type == pa.string() else "bigint")
+        )
+    if rows.ts is not None:
+        pieces += _optional("_ts", rows.ts, json_pieces(rows.ts, "timestamptz"))
+    for name, array in zip(rows.values.column_names, rows.values.columns, strict=True):
+        pieces += [f",{_json(name)}:", *json_pieces(whole(array), rows.shape.columns[name].type)]
+    if rows.before is not None:
+        members: list[Piece] = []
+        for name, array in zip(rows.before.type.names, rows.before.flatten(), strict=True):
+            members += [
+                "," if members else "",
+                f"{_json(name)}:",
+                *json_pieces(array, rows.shape.columns[name].type),
+            ]
+        pieces += _optional("_before", rows.before, ["{", *members, "}"])
+    if rows.unchanged is not None:
+        names = concatenate(
+            [pa.repeat("", len(rows.unchanged.values)), *json_pieces(rows.unchanged.values, "varchar")]
+        )
+        listed = pc.binary_join(pa.ListArray.from_arrays(rows.unchanged.offsets, names), ",")
+        pieces += _optional("_unchanged", rows.unchanged, ["[", listed, "]"])
+    lines = concatenate([*pieces, "}\n"])
+    return pa.repeat(lines, len(rows)) if isinstance(lines, pa.Scalar) else lines
+
+
+def _optional(name: str, array: pa.Array, value: list[Piece]) -> list[Piece]:
+    """A member that is left out where the array is null."""
+    if array.null_count == len(array):
+        return []
+    member = [f',"{name}":', *value]
+    return [pc.if_else(array.is_valid(), concatenate(member), "")] if array.null_count else member
+
+
+def _json(text: str) -> str:
+    return _ENCODER.encode(text).decode()

@@ -1,0 +1,1 @@
+"""The warehouse folder: its catalog, and how it is loaded, swept and read."""
