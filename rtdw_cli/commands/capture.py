@@ -1,0 +1,114 @@
+"""rtdw-capture."""
+
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from rtdw_cli.commands.runtime import (
+    DEFAULT_WAREHOUSE,
+    WarehouseOption,
+    names,
+    new_app,
+    progress,
+    say,
+    summarize,
+)
+from rtdw_cli.errors import UsageError
+from rtdw_cli.sources.selection import Selection
+from rtdw_cli.sources.source import CaptureOptions, open_source
+
+app = new_app()
+
+SourceArgument = Annotated[
+    str, typer.Argument(metavar="SOURCE", help="postgres://USER@HOST/DATABASE or sqlite:///ABSOLUTE/PATH.")
+]
+FollowOption = Annotated[bool, typer.Option("--follow", "-f", help="Keep sending changes as they happen.")]
+NameOption = Annotated[
+    str | None,
+    typer.Option("--name", metavar="NAME", help="The source's name in the warehouse; by default, its own."),
+]
+TablesOption = Annotated[
+    str | None, typer.Option(metavar="A,B", help="Capture only these tables; * and ? are wildcards.")
+]
+ExcludeOption = Annotated[str | None, typer.Option(metavar="A,B", help="Leave out these tables.")]
+ColumnsOption = Annotated[
+    str | None,
+    typer.Option(metavar="TABLE.COLUMN,...", help="Of each table named here, capture only these columns."),
+]
+TriggersOption = Annotated[
+    bool, typer.Option("--install-triggers", help="Let capture add its triggers to a SQLite database.")
+]
+CheckOption = Annotated[
+    bool, typer.Option("--check", help="Say what would stop capture and how to mend it; change nothing.")
+]
+ResyncOption = Annotated[
+    str | None,
+    typer.Option(metavar="[TABLE]", help="Take a new snapshot of these tables or, with none named, of all."),
+]
+DropOption = Annotated[bool, typer.Option("--drop", help="Remove what capture has put in the source.")]
+
+
+class _BareResync(TyperCommand):
+    """Lets `--resync` stand without a value, which typer has no way to declare."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelled = [
+            "--resync=" if word == "--resync" and (after.startswith("-") or "://" in after) else word
+            for word, after in zip(args, [*args[1:], "--"], strict=False)
+        ]
+        return super().parse_args(ctx, spelled)
+
+
+@app.command(cls=_BareResync)
+def capture(
+    address: SourceArgument,
+    follow: FollowOption = False,
+    name: NameOption = None,
+    tables: TablesOption = None,
+    exclude: ExcludeOption = None,
+    columns: ColumnsOption = None,
+    install_triggers: TriggersOption = False,
+    check: CheckOption = False,
+    resync: ResyncOption = None,
+    drop: DropOption = False,
+    warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
+) -> None:
+    """Write a database's rows, and then its changes, as a stream.
+
+    The first run sends a snapshot. Each later one goes on from the position that rtdw-load stored in
+    the warehouse, so a pipeline can be killed and run again with nothing lost and nothing doubled.
+
+    \b
+    Examples:
+      rtdw-capture postgres://db/shop --check
+      rtdw-capture postgres://db/shop -f | rtdw-load
+      rtdw-capture sqlite:///srv/shop.db --install-triggers | rtdw-load
+      rtdw-capture postgres://db/shop --columns users.id,users.city | rtdw-load
+      rtdw-capture postgres://db/shop --resync orders | rtdw-load
+      rtdw-capture postgres://db/shop --drop
+    """
+    if check and drop:
+        raise UsageError("--check and --drop can't go together.")
+    if drop and (follow or resync is not None):
+        raise UsageError("--drop captures nothing, so it takes neither --follow nor --resync.")
+    selection = Selection(names(tables), names(exclude) or (), names(columns) or ())
+    with progress("Copying") as report:
+        options = CaptureOptions(
+            warehouse, name, follow, selection, names(resync), install_triggers, report, warn=say
+        )
+        source = open_source(address, options)
+        if check:
+            problems = source.check()
+            for problem in problems:
+                say(*problem)
+            if problems:
+                raise typer.Exit(1)
+            summarize("Ready to capture.")
+        elif drop:
+            source.drop()
+            summarize("Dropped.")
+        else:
+            from rtdw_cli.stream.writer import Writer
+
+            source.capture(Writer())

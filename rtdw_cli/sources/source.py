@@ -1,0 +1,84 @@
+"""What `rtdw-capture` asks of every source, and which source an address names."""
+
+import errno
+import importlib
+import select
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from rtdw_cli.errors import UsageError
+from rtdw_cli.progress import Report, unreported
+from rtdw_cli.sources.selection import Selection
+
+if TYPE_CHECKING:
+    from rtdw_cli.stream.writer import Writer
+
+# For each URL scheme, the module and its class. Only the one that is asked for is imported.
+_SOURCES = {
+    "postgres": ("rtdw_cli.sources.postgres", "PostgresSource"),
+    "postgresql": ("rtdw_cli.sources.postgres", "PostgresSource"),
+    "sqlite": ("rtdw_cli.sources.sqlite", "SqliteSource"),
+}
+
+
+class Warn(Protocol):
+    def __call__(self, message: str, remedy: str | None = None) -> None: ...
+
+
+def _silent(message: str, remedy: str | None = None) -> None:
+    """The default `Warn`."""
+
+
+@dataclass(frozen=True)
+class CaptureOptions:
+    warehouse: Path
+    name: str | None = None  # without one, the source takes its database's name
+    follow: bool = False
+    selection: Selection = field(default_factory=Selection)
+    resync: tuple[str, ...] | None = None  # the tables to snapshot again; () is all of them
+    install_triggers: bool = False
+    report: Report = unreported
+    warn: Warn = _silent
+
+
+class Problem(NamedTuple):
+    """Something that stands in the way of capture."""
+
+    message: str
+    remedy: str | None = None
+
+
+class Source(Protocol):
+    def capture(self, writer: "Writer") -> None:
+        """Write the stream from the warehouse's stored position up to the present, or forever if following."""
+
+    def check(self) -> list[Problem]:
+        """What would stop capture. It changes nothing."""
+
+    def drop(self) -> None:
+        """Remove what capture has put in the source."""
+
+
+def open_source(address: str, options: CaptureOptions) -> Source:
+    scheme, separator, _ = address.partition("://")
+    if not separator or scheme.lower() not in _SOURCES:
+        # The address itself is not shown, since it may hold a password.
+        raise UsageError(
+            "SOURCE is not an address that rtdw knows.",
+            "Give postgres://USER@HOST/DATABASE or sqlite:///ABSOLUTE/PATH.",
+        )
+    module, name = _SOURCES[scheme.lower()]
+    create: Callable[[str, CaptureOptions], Source] = getattr(importlib.import_module(module), name)
+    return create(address, options)
+
+
+def pause(writer: "Writer", seconds: float, wake_on: Iterable[int] = ()) -> None:
+    """Sleep, or less if a descriptor gets data. Raises BrokenPipeError once the stream's reader has gone."""
+    watched = select.poll()
+    watched.register(writer.descriptor, 0)  # errors and hang-ups are reported unasked
+    for descriptor in wake_on:
+        watched.register(descriptor, select.POLLIN)
+    if writer.descriptor in dict(watched.poll(seconds * 1000)):
+        raise BrokenPipeError(errno.EPIPE, "the stream's reader has gone")
