@@ -1,0 +1,1 @@
+"""For building the project. None of it is installed."""
