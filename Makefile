@@ -1,0 +1,53 @@
+# Needs only Python 3.11+ and make: each target builds the environment that it runs in.
+PYTHON ?= python3
+VENV ?= .venv
+PEERS ?= .venv-peers
+SCALE ?= 1
+RUNS ?= 3
+
+BIN := $(VENV)/bin
+INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: help install demo test lint format man bench clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
+
+install: $(VENV)/.installed ## Build .venv, with the commands in .venv/bin
+
+demo: install ## Run a small shop through the toolkit, showing each command line
+	@PATH="$(abspath $(BIN)):$$PATH" bash sample_data/demo.sh
+
+test: install ## Run the tests; ARGS='-k sweep' goes to pytest
+	$(BIN)/python -m pytest -ra $(ARGS)
+
+lint: install ## Check style, types, layers and that the man pages are fresh
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python -m tools.man_pages --check
+
+format: install ## Format the code
+	$(BIN)/ruff format
+
+man: install ## Write man/ from the commands' help and docs/stream.md
+	$(BIN)/python -m tools.man_pages
+
+bench: install $(PEERS)/.installed ## Time rtdw beside its peers; ONLY=warehouse SCALE=0.05 RUNS=1
+	@RTDW_PEERS="$(abspath $(PEERS))" $(BIN)/python -m benchmarks --only '$(ONLY)' --scale $(SCALE) --runs $(RUNS)
+
+clean: ## Remove the environments, and what the demo and builds left
+	rm -rf .venv .venv-peers build dist
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rtdw needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(INSTALL) --editable '.[dev]'
+	@touch $@
+
+# Apart from .venv, because the peers bring pandas, which pyarrow would import at every start.
+$(PEERS)/.installed: benchmarks/peers/requirements.txt constraints.txt
+	test -x $(PEERS)/bin/pip || $(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python $(INSTALL) --requirement $<
+	@touch $@
