@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# `make demo`: a small shop through the toolkit. It starts afresh each time, in PARENT/demo (by default build/demo).
+set -euo pipefail
+data=$(cd "$(dirname "$0")" && pwd)
+folder=${1:-$data/../build}/demo
+unset RTDW_WAREHOUSE
+rm -rf "$folder"
+mkdir -p "$folder"
+cd "$folder"
+cp "$data"/shop.{py,sql} .
+
+bold='' plain=''
+if [[ -t 1 && -z ${NO_COLOR:-} ]]; then bold=$'\e[1m' plain=$'\e[0m'; fi
+
+# step WORDS LINE...: say what comes next, then show and run each command line.
+step() {
+    printf '\n# %s\n' "$1"
+    shift
+    for line in "$@"; do
+        printf '%s$ %s%s\n' "$bold" "$line" "$plain"
+        eval "$line"
+    done
+}
+
+sales="'select city, count(*) as orders, sum(total) as sales from orders group by city order by sales desc'"
+
+step "A shop keeps its orders in SQLite." \
+    'python shop.py open shop.db'
+
+step "Capture takes a snapshot, and load puts it in ./warehouse." \
+    'rtdw-capture "sqlite://$PWD/shop.db" --install-triggers | rtdw-load' \
+    "rtdw-query --format table $sales"
+
+step "A sweep moves the rows into Parquet. This one also gives the moment a name." \
+    'rtdw-sweep --freeze opening'
+
+step "The shop takes, ships and cancels orders. Its changes are lines of JSON, and looking at them uses nothing up." \
+    'python shop.py trade shop.db --orders 200' \
+    "rtdw-capture \"sqlite://\$PWD/shop.db\" | grep '\"_table\":\"orders\"' | tail -n 3"
+
+step "Load them. The second run finds nothing new, so nothing is doubled." \
+    'rtdw-capture "sqlite://$PWD/shop.db" | rtdw-load' \
+    'rtdw-capture "sqlite://$PWD/shop.db" | rtdw-load'
+
+step "A query sees the swept rows and the new changes as one table." \
+    "rtdw-query --format table $sales"
+
+step "The past is still there: the whole shop at the opening, and every version of an order." \
+    "rtdw-query --format table --as-of opening 'select count(*) as orders, sum(total) as sales from orders'" \
+    "rtdw-query --format table 'select id, status, _seq, _valid_from, _valid_to from history.orders where id = 1900 order by _seq'"
+
+step "A sweep never changes an answer." \
+    'rtdw-sweep' \
+    "rtdw-query --format table $sales"
+
+# Steps for further commands go above this line.
+printf '\n# To go on by yourself:\nexport PATH=%q:$PATH RTDW_WAREHOUSE=%q\n' "$(dirname "$(command -v rtdw)")" "$PWD/warehouse"
