@@ -30,7 +30,7 @@ class Selection:
         return wanted and not any(matches(table, pattern) for pattern in self.exclude)
 
     def columns_of(self, table: str, columns: Sequence[str], key: Collection[str] = ()) -> list[str]:
-        """Those of a table's columns that may leave the source, in their order. The key must be among them."""
+        """The columns of a table that may leave the source, in their order. The key must be among them."""
         patterns = [pattern for entry in self.columns for pattern in _column_patterns(entry, table)]
         if not patterns:
             return list(columns)

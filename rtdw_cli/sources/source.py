@@ -52,7 +52,7 @@ class Problem(NamedTuple):
 
 class Source(Protocol):
     def capture(self, writer: "Writer") -> None:
-        """Write the stream from the warehouse's stored position up to the present, or forever if following."""
+        """Write the stream from the stored position up to the present, or forever if following."""
 
     def check(self) -> list[Problem]:
         """What would stop capture. It changes nothing."""

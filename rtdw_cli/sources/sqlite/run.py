@@ -1,0 +1,216 @@
+"""One run of capture: rounds that each bring the stream up to the log's end, and commit there."""
+
+import sqlite3
+import time
+from contextlib import nullcontext
+
+import msgspec
+import numpy as np
+
+from rtdw_cli.errors import Failure
+from rtdw_cli.sources.handshake import Handshake
+from rtdw_cli.sources.selection import matching_tables
+from rtdw_cli.sources.source import CaptureOptions, Problem, pause
+from rtdw_cli.sources.sqlite import changelog, readers, triggers
+from rtdw_cli.sources.sqlite.changelog import Position
+from rtdw_cli.sources.sqlite.database import Database
+from rtdw_cli.sources.sqlite.keeper import Keeper
+from rtdw_cli.sources.sqlite.mirror import Mirror
+from rtdw_cli.sources.sqlite.sender import Sender, Stamp, Views
+from rtdw_cli.sources.sqlite.survey import State, Survey, schema_version, take_survey, verify_selection
+from rtdw_cli.sources.sqlite.tables import table_names
+from rtdw_cli.stream.arrays import Indices
+from rtdw_cli.stream.events import Commit
+from rtdw_cli.stream.spelling import instant
+from rtdw_cli.stream.writer import Writer
+
+_POLL_SECONDS = 0.02
+_HEARTBEAT_SECONDS = 1
+_PRUNING_SECONDS = 0.2  # at a time, while following
+_LOADER_SECONDS = 2  # how long a loader may take to start
+_REPAIR_SECONDS = 10  # the same, when the run can't go on without one
+
+
+def lost_position(database: Database) -> Problem:
+    return Problem(
+        f"{database.path} no longer holds the changes that follow the warehouse's position."
+        " One of the two was restored or replaced, or the triggers were dropped.",
+        "To take a new snapshot: --resync --install-triggers\n"
+        "If this is another database of the same name, give it its own: --name NAME",
+    )
+
+
+def missing_triggers(database: Database, survey: Survey) -> Problem:
+    names = [table.name for table in survey.untriggered]
+    listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    return Problem(
+        f"{database.path} lacks the triggers that record changes{f' to {listed}' if names else ''}.",
+        "To add them, with the tables _rtdw_changes and _rtdw_readers: --install-triggers",
+    )
+
+
+class Run:
+    def __init__(self, database: Database, handshake: Handshake, options: CaptureOptions, writer: Writer):
+        self._database, self._handshake, self._options, self._writer = database, handshake, options, writer
+        self._sender = Sender(writer, options.report)
+        self._keeper = Keeper(handshake, options.warehouse)
+        stored = handshake.stored()
+        self._stored_state = msgspec.convert(stored.state or {}, State)
+        self._sent = Position.parse(stored.position)  # how far the log has been sent
+        self._stamp: Stamp | None = None  # of the rows since the last commit
+        with database.reading() as view:
+            verify_selection(view, options.selection)
+            self._survey = take_survey(view, options.selection)
+            if changelog.holds(view, self._sent):
+                self._survey.resume(self._stored_state)
+            elif stored.position is None or options.resync == ():
+                self._sent = None
+            else:
+                raise Failure(*lost_position(database))
+            if not options.install_triggers and (
+                not changelog.exists(view) or (self._survey.untriggered and stored.position is None)
+            ):
+                raise Failure(*missing_triggers(database, self._survey))
+            if self._sent is None:
+                self._warn_of_virtual_tables(view)
+        if options.resync is not None:
+            mirrors = self._survey.mirrors
+            for name in matching_tables("--resync", options.resync, mirrors) if options.resync else mirrors:
+                mirrors[name].needs_snapshot = True
+        writer.control(handshake.open_line(stored.position))
+
+    def catch_up(self) -> None:
+        self._round(heartbeat=True)
+        if self._sent:
+            self._keeper.enrol(self._database, self._sent.id, _LOADER_SECONDS)
+        self._keeper.prune(self._database)
+
+    def follow(self) -> None:
+        beaten, pulse = -float(_HEARTBEAT_SECONDS), None
+        while True:
+            is_due = time.monotonic() - beaten >= _HEARTBEAT_SECONDS
+            if is_due and self._database.was_replaced():
+                self._database.reopen()
+                with self._database.reading() as view:
+                    self._resurvey(view)
+            if pulse != (pulse := self._database.pulse()) or is_due:
+                self._round(heartbeat=is_due)
+            if is_due:
+                beaten = time.monotonic()
+                self._keeper.prune(self._database, _PRUNING_SECONDS)
+            pause(self._writer, _POLL_SECONDS)
+
+    def _round(self, heartbeat: bool) -> None:
+        while not self._try_round():
+            self._repair()
+        if self._stamp or heartbeat:
+            self._commit()
+
+    def _try_round(self) -> bool:
+        """Send all up to the log's end as one view sees it. False if the triggers need mending first."""
+        with self._database.reading() as view:
+            if (end := self._end_if_ready(view)) is None:
+                return False
+            evicted = self._evictions(view, end)
+            has_others = self._sent is None and bool(readers.listed(view))
+        self._keeper.enrol(self._database, (self._sent or end).id, _LOADER_SECONDS if has_others else 0)
+        self._send_changes(self._database.reading, end, evicted)
+        if not self._unsent_tables():
+            return True
+        with self._database.frozen() as view:
+            if (end := self._end_if_ready(view)) is None:
+                return False
+            self._send_changes(lambda: nullcontext(view), end, self._evictions(view, end))
+            for mirror in self._unsent_tables():
+                self._send_table(view, mirror, end)
+        return True
+
+    def _end_if_ready(self, view: sqlite3.Connection) -> Position | None:
+        if self._sent and not changelog.holds(view, self._sent):
+            raise Failure(*lost_position(self._database))
+        if schema_version(view) != self._survey.version:
+            self._resurvey(view)
+        return None if self._survey.untriggered else changelog.end(view)
+
+    def _resurvey(self, view: sqlite3.Connection) -> None:
+        state = self._survey.state()
+        self._survey = take_survey(view, self._options.selection)
+        self._survey.resume(state)
+
+    def _repair(self) -> None:
+        """Install triggers if that is asked for, or if a loader is following the database already."""
+        if not self._options.install_triggers and not self._handshake.is_loaded(_REPAIR_SECONDS):
+            raise Failure(*missing_triggers(self._database, self._survey))
+
+        def install(connection: sqlite3.Connection) -> None:
+            triggers.install(connection, take_survey(connection, self._options.selection).untriggered)
+            readers.create_table(connection)
+            if changelog.end(connection) is None:
+                changelog.mark(connection)
+
+        self._database.write(install)
+
+    def _evictions(self, view: sqlite3.Connection, end: Position) -> Indices:
+        found = []
+        if self._sent and self._sent != end:
+            numbers = changelog.numbers_with_conflicts(view, self._sent.id) if self._can_evict() else set()
+            for mirror in self._survey.mirrors.values():
+                if mirror.in_step and mirror.number in numbers:
+                    found += changelog.evictions(view, mirror.table, mirror.number, self._sent.id)
+        return np.sort(np.array(found, np.int64))
+
+    def _can_evict(self) -> bool:
+        return any(mirror.table.unique for mirror in self._survey.mirrors.values())
+
+    def _send_changes(self, views: Views, end: Position, evicted: Indices) -> None:
+        if self._sent and self._sent != end:
+            mirrors = self._survey.mirrors.values()
+            self._sender.changes(views, mirrors, self._sent.id, end.id, evicted, self._stamp_at(end))
+        self._sent = end
+
+    def _stamp_at(self, end: Position) -> Stamp:
+        """Changes date from the last of them, and a snapshot from now."""
+        if self._stamp is None:
+            moment = time.time_ns() // 1000 if self._unsent_tables() else end.milliseconds * 1000
+            self._stamp = Stamp(end.id, moment)
+        return self._stamp
+
+    def _unsent_tables(self) -> list[Mirror]:
+        return [each for each in self._survey.mirrors.values() if each.needs_snapshot or not each.in_step]
+
+    def _send_table(self, view: sqlite3.Connection, mirror: Mirror, end: Position) -> None:
+        try:
+            self._sender.snapshot(view, mirror, self._stamp_at(end))
+        except sqlite3.OperationalError as error:
+            if not str(error).startswith(("no such", "unknown function")):
+                raise
+            raise Failure(
+                f"{mirror.table.name} can be read only by its application: {error}.",
+                "Leave it out with --exclude, or the column that needs this with --columns.",
+            ) from None
+
+    def _commit(self) -> None:
+        assert self._sent
+        state = self._survey.state()
+        for name in sorted(self._stored_state.tables.keys() - state.tables.keys()):
+            if self._options.selection.has_table(name):
+                self._options.warn(f"{name} is gone from the source; the warehouse keeps its last rows.")
+        with self._database.reading() as view:
+            held = self._sent.id - changelog.first_id(view) if changelog.exists(view) else 0
+        self._writer.control(
+            Commit(
+                self._handshake.source,
+                str(self._sent),
+                instant(self._stamp.microseconds if self._stamp else time.time_ns() // 1000),
+                None if state == self._stored_state else msgspec.to_builtins(state),
+                {"held_rows": held},
+            )
+        )
+        self._stored_state, self._stamp = state, None
+
+    def _warn_of_virtual_tables(self, view: sqlite3.Connection) -> None:
+        if names := list(filter(self._options.selection.has_table, table_names(view, "virtual"))):
+            self._options.warn(
+                f"virtual tables take no triggers, so these are left out: {', '.join(names)}.",
+                f"To say that this is meant: --exclude {','.join(names)}",
+            )

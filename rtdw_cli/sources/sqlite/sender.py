@@ -1,0 +1,174 @@
+"""Tables and stretches of the log, written as the stream's rows."""
+
+import sqlite3
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, closing
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from rtdw_cli.errors import Failure
+from rtdw_cli.progress import Report
+from rtdw_cli.sources.sqlite import changelog
+from rtdw_cli.sources.sqlite.cells import Cells
+from rtdw_cli.sources.sqlite.changelog import CONFLICT, KINDS, LOG
+from rtdw_cli.sources.sqlite.database import quote
+from rtdw_cli.sources.sqlite.fetching import CHUNK_BYTES, Chunk, despite_bad_text
+from rtdw_cli.sources.sqlite.mirror import Mirror
+from rtdw_cli.stream.arrays import INSTANT, Indices, groups
+from rtdw_cli.stream.events import DELETE, INSERT, UPDATE, Batch, Rows, Schema, Truncate
+from rtdw_cli.stream.spelling import instant
+from rtdw_cli.stream.writer import Writer
+
+Views = Callable[[], AbstractContextManager[sqlite3.Connection]]
+
+_LONGEST_SPAN = 20_000  # entries read under one lock
+
+
+class Stamp(NamedTuple):
+    """The `_tx` and `_ts` of all rows up to a commit. Triggers can't tell where transactions end."""
+
+    tx: int
+    microseconds: int
+
+
+class _Entries(NamedTuple):
+    """A table's entries of one kind."""
+
+    mirror: Mirror
+    what: int
+    ids: Indices
+    chunk: Chunk
+
+
+class Sender:
+    def __init__(self, writer: Writer, report: Report) -> None:
+        self._writer, self._report = writer, report
+        self._declared: dict[str, Schema] = {}
+
+    def snapshot(self, view: sqlite3.Connection, mirror: Mirror, stamp: Stamp) -> None:
+        """Send a whole table, starting over if a late value changes how the earlier ones are spelled."""
+        [(total,)] = view.execute(f"SELECT count(*) FROM {quote(mirror.table.name)}")
+        if mirror.needs_snapshot:
+            mirror.reset()
+        while not despite_bad_text(view, partial(self._copy, view, mirror, stamp, total)):
+            pass
+        mirror.in_step, mirror.needs_snapshot = True, False
+        self._report(mirror.table.name, total, total)
+
+    def changes(
+        self, views: Views, mirrors: Iterable[Mirror], after: int, last: int, evicted: Indices, stamp: Stamp
+    ) -> None:
+        """Send the log's entries. They never change, so each span can be read in a view of its own."""
+        by_number = {mirror.number: mirror for mirror in mirrors}
+        start, span = after, _LONGEST_SPAN
+        while start < last and any(mirror.in_step for mirror in by_number.values()):
+            stop = min(start + span, last)
+            with views() as view:
+                if changelog.first_id(view) > start + 1:
+                    raise Failure("another capture has pruned the changes that this one was about to send.")
+                found = despite_bad_text(view, partial(_read_span, view, by_number, start, stop, evicted))
+            if found is None:
+                span = max(1, (stop - start) // 4)
+                continue
+            self._send_entries(found, stamp)
+            if sum(entries.chunk.size for entries in found) < CHUNK_BYTES // 2:
+                span = min(2 * span, _LONGEST_SPAN)
+            start = stop
+            if last - after > _LONGEST_SPAN:
+                self._report("changes", start - after, last - after)
+
+    def _copy(self, view: sqlite3.Connection, mirror: Mirror, stamp: Stamp, total: int) -> bool:
+        name, done = mirror.table.name, 0
+        query = f"SELECT {', '.join(map(quote, mirror.columns))} FROM {quote(name)}"
+        with closing(view.execute(query)) as cursor:
+            while len(chunk := Chunk(cursor)) or not done:
+                values = mirror.convert(chunk.columns())
+                if done and not mirror.in_step:
+                    return False
+                mirror.in_step = True
+                self._declare(mirror, again=not done)
+                if not done:
+                    self._writer.control(Truncate(name, stamp.tx, instant(stamp.microseconds)))
+                if not len(chunk):
+                    break
+                self._writer.rows(_rows(mirror, values, INSERT, np.arange(len(chunk)), stamp))
+                done += len(chunk)
+                self._report(name, done, total)
+        return True
+
+    def _send_entries(self, found: list[_Entries], stamp: Stamp) -> None:
+        schemas = [entries.mirror.schema() for entries in found]
+        rows = [_changed_rows(entries, stamp) for entries in found]
+        if schemas != [entries.mirror.schema() for entries in found]:  # spell them all in the final types
+            rows = [_changed_rows(entries, stamp) for entries in found]
+        for entries in found:
+            if entries.mirror.in_step:
+                self._declare(entries.mirror)
+        self._writer.batch(
+            Batch([each for each, entries in zip(rows, found, strict=True) if entries.mirror.in_step])
+        )
+
+    def _declare(self, mirror: Mirror, again: bool = False) -> None:
+        schema = mirror.schema()
+        if again or self._declared.get(mirror.table.name) != schema:
+            self._declared[mirror.table.name] = schema
+            self._writer.control(schema)
+
+
+def _read_span(
+    view: sqlite3.Connection, mirrors: dict[int, Mirror], start: int, stop: int, evicted: Indices
+) -> list[_Entries] | None:
+    """The entries after `start` up to `stop`, or None if they are too large to hold at once."""
+    [listed] = view.execute(
+        f"SELECT group_concat(id), group_concat(kind) FROM {LOG} WHERE id > ? AND id <= ?", [start, stop]
+    )
+    ids, kinds = (np.fromstring(text or "", np.int64, sep=",") for text in listed)
+    found, budget = [], 2 * CHUNK_BYTES
+    for kind, places in groups(kinds).items():
+        number, what = divmod(kind, KINDS)
+        own = ids[places]
+        if what == CONFLICT:
+            own = evicted[np.searchsorted(evicted, own[0]) : np.searchsorted(evicted, own[-1], "right")]
+            own = np.intersect1d(own, ids[places], assume_unique=True)
+        if not (mirror := mirrors.get(number)) or not mirror.in_step or not len(own):
+            continue
+        slots = list(map(mirror.table.slots.index, mirror.columns))
+        columns = ", ".join(f"{image}{slot}" for image in ("ab" if what == UPDATE else "a") for slot in slots)
+        if what == CONFLICT or len(own) * 8 < own[-1] - own[0]:  # few enough to look up one by one
+            where = f"id IN ({','.join(map(str, own.tolist()))})"
+        else:
+            where = f"id BETWEEN {own[0]} AND {own[-1]} AND kind = {kind}"
+        with closing(view.execute(f"SELECT {columns} FROM {LOG} WHERE {where} ORDER BY id")) as cursor:
+            chunk = Chunk(cursor, budget)
+        if len(chunk) < len(own):
+            return None
+        budget -= chunk.size
+        found.append(_Entries(mirror, what, own, chunk))
+    return found
+
+
+def _changed_rows(entries: _Entries, stamp: Stamp) -> Rows:
+    mirror, what, ids, chunk = entries
+    columns: list[Cells] = chunk.columns()
+    values = mirror.convert(columns[: len(mirror.columns)])
+    before = mirror.convert(columns[len(mirror.columns) :]) if what == UPDATE else None
+    return _rows(mirror, values, DELETE if what == CONFLICT else what, ids, stamp, before)
+
+
+def _rows(
+    mirror: Mirror, values: pa.Table, op: int, lines: Indices, stamp: Stamp, before: pa.Table | None = None
+) -> Rows:
+    count = len(lines)
+    return Rows(
+        mirror.table.name,
+        mirror.shape(),
+        values,
+        np.full(count, op),
+        lines,
+        tx=pa.repeat(pa.scalar(stamp.tx), count),
+        ts=pa.repeat(pa.scalar(stamp.microseconds, INSTANT), count),
+        before=None if before is None else before.to_struct_array().combine_chunks(),
+    )

@@ -1,0 +1,73 @@
+"""What a database's schema is now, and how that compares with what the warehouse has."""
+
+import hashlib
+import sqlite3
+from dataclasses import dataclass
+
+import msgspec
+
+from rtdw_cli.sources.selection import Selection
+from rtdw_cli.sources.sqlite import triggers
+from rtdw_cli.sources.sqlite.mirror import Mirror, Remembered
+from rtdw_cli.sources.sqlite.tables import Table, column_types, describe, table_names
+
+
+class State(msgspec.Struct):
+    """What is stored with the position."""
+
+    version: int = 0  # SQLite counts its schema changes
+    digest: str = ""
+    tables: dict[str, Remembered] = {}
+
+
+@dataclass(frozen=True)
+class Survey:
+    version: int
+    digest: str
+    mirrors: dict[str, Mirror]
+    untriggered: list[Table]  # these have no triggers, or ones that a migration has left behind
+
+    def resume(self, state: State) -> None:
+        # Changes that leave no trace, such as a column dropped and added again, could be to any table.
+        is_unexplained = self.version != state.version and self.digest == state.digest
+        for name, mirror in self.mirrors.items():
+            if name in state.tables:
+                mirror.resume(state.tables[name])
+            mirror.needs_snapshot |= is_unexplained
+
+    def state(self) -> State:
+        """A table that still waits for its snapshot is left out, which says just that."""
+        tables = {
+            name: mirror.remembered()
+            for name, mirror in self.mirrors.items()
+            if mirror.in_step and not mirror.needs_snapshot
+        }
+        return State(self.version, self.digest, tables)
+
+
+def schema_version(view: sqlite3.Connection) -> int:
+    return int(view.execute("PRAGMA schema_version").fetchall()[0][0])
+
+
+def verify_selection(view: sqlite3.Connection, selection: Selection) -> None:
+    found = {name: list(column_types(view, name)) for name in table_names(view)}
+    selection.verify(found | {name: [] for name in table_names(view, "virtual")})
+
+
+def take_survey(view: sqlite3.Connection, selection: Selection) -> Survey:
+    definitions = view.execute("SELECT type, name, rootpage, sql FROM sqlite_master").fetchall()
+    # A table that was rebuilt under the same definition is on another page.
+    of_table = {name: (page, sql) for kind, name, page, sql in definitions if kind == "table"}
+    mirrors, untriggered = {}, []
+    for name in filter(selection.has_table, table_names(view)):
+        table = describe(view, name)
+        triggers.check_width(table)
+        number = triggers.installed_number(view, table)
+        mirrors[name] = Mirror(table, number or 0, _digest(of_table[name]), selection)
+        if number is None:
+            untriggered.append(table)
+    return Survey(schema_version(view), _digest(definitions), mirrors, untriggered)
+
+
+def _digest(definition: object) -> str:
+    return hashlib.blake2b(repr(definition).encode(), digest_size=8).hexdigest()

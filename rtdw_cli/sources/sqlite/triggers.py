@@ -1,0 +1,136 @@
+"""The triggers. They only copy raw values, so they can neither fail a write nor round one."""
+
+import re
+import sqlite3
+from collections.abc import Iterable
+
+from rtdw_cli.errors import Failure
+from rtdw_cli.sources.sqlite import changelog
+from rtdw_cli.sources.sqlite.changelog import CONFLICT, KINDS, LOG, MAX_SLOTS, NOW
+from rtdw_cli.sources.sqlite.database import quote
+from rtdw_cli.sources.sqlite.tables import OWN_PREFIX, Table, Term, UniqueIndex
+from rtdw_cli.stream.events import DELETE, INSERT, UPDATE
+
+_OWN_NAME = re.compile(rf"{OWN_PREFIX}(\d+)_\w+")
+_HIT = f"{OWN_PREFIX}hit"
+
+
+def installed_number(view: sqlite3.Connection, table: Table) -> int | None:
+    """The number under which a table's changes are logged, if its triggers are as they should be.
+
+    They must also be its newest, which fire first. Otherwise a trigger of the application that
+    changes the row again would have its change logged before the one that caused it.
+    """
+    found = _triggers_on(view, table.name)
+    if not found or not (own := _OWN_NAME.fullmatch(found[-1][0])) or not changelog.exists(view):
+        return None
+    expected = _statements(table, int(own[1]))
+    own_count = sum(bool(_OWN_NAME.fullmatch(name)) for name, _ in found)
+    newest = [sql for _, sql in found[-own_count:]]
+    return int(own[1]) if newest == expected else None
+
+
+def check_width(table: Table) -> None:
+    if len(table.slots) > MAX_SLOTS:
+        raise Failure(
+            f"{table.name} has {len(table.columns):,} columns; capture takes at most {MAX_SLOTS - 1}.",
+            f"Add --exclude {table.name}",
+        )
+
+
+def install(connection: sqlite3.Connection, tables: list[Table]) -> None:
+    """Give each table new triggers under a new number, which tells every reader to copy it again."""
+    if not changelog.exists(connection):
+        remove_all(connection)  # any that are left would write past the columns of a new log
+    changelog.make_room(connection, max((len(table.slots) for table in tables), default=0))
+    for table in tables:
+        _remove(connection, [name for name, _ in _triggers_on(connection, table.name)])
+        for statement in _statements(table, changelog.mark(connection)):
+            connection.execute(statement)
+
+
+def remove_all(connection: sqlite3.Connection) -> None:
+    found = connection.execute("SELECT name FROM sqlite_master WHERE type = 'trigger'").fetchall()
+    _remove(connection, [name for (name,) in found])
+
+
+def _remove(connection: sqlite3.Connection, names: Iterable[str]) -> None:
+    for name in filter(_OWN_NAME.fullmatch, names):
+        connection.execute(f"DROP TRIGGER {quote(name)}")
+
+
+def _triggers_on(view: sqlite3.Connection, table: str) -> list[tuple[str, str]]:
+    return view.execute(
+        "SELECT name, sql FROM sqlite_master WHERE type = 'trigger' AND tbl_name = ? COLLATE NOCASE"
+        " ORDER BY rowid",
+        [table],
+    ).fetchall()
+
+
+def _statements(table: Table, number: int) -> list[str]:
+    def log(what: int, images: str, rows: str) -> str:
+        columns = ", ".join(f"{image}{slot}" for image in images for slot in range(len(table.slots)))
+        return f"INSERT INTO {LOG} (kind, at, {columns}) SELECT {number * KINDS + what}, {NOW}, {rows}"
+
+    new, old = (", ".join(_value(table, row, name) for name in table.slots) for row in ("new", "old"))
+    bodies = {
+        "AFTER INSERT": log(INSERT, "a", new),
+        "AFTER UPDATE": log(UPDATE, "ab", f"{new}, {old}"),
+        "AFTER DELETE": log(DELETE, "a", old),
+    }
+    if table.unique:
+        bodies["BEFORE INSERT"] = log(CONFLICT, "a", _conflicting_rows(table))
+        itself = f"({_identity(table, _HIT)}) = ({_identity(table, 'old')})"
+        bodies["BEFORE UPDATE"] = log(CONFLICT, "a", f"{_conflicting_rows(table)} AND NOT {itself}")
+    return [
+        f"CREATE TRIGGER {OWN_PREFIX}{number}_{event.lower().replace(' ', '_')} {event}"
+        f" ON {quote(table.name)} BEGIN {body}; END"
+        for event, body in bodies.items()
+    ]
+
+
+def _value(table: Table, row: str, column: str) -> str:
+    """A column of the old or new row.
+
+    SQLite refuses to drop a column that a trigger needs. So the name has a NULL to fall back on,
+    one query further out, and the application's migration goes through.
+    """
+    if column in table.identity:
+        return f"{row}.{quote(column)}"
+    return f"(SELECT (SELECT {row}.{quote(column)}) FROM (SELECT NULL AS {quote(column)}) AS {row})"
+
+
+def _identity(table: Table, row: str) -> str:
+    return ", ".join(f"{row}.{quote(name)}" for name in table.identity)
+
+
+def _conflicting_rows(table: Table) -> str:
+    """The rest of a SELECT for the rows that a unique index could not hold beside the new one."""
+    alias = quote(table.name if table.name.lower() not in ("new", "old") else "live")
+    source, hit = f"{quote(table.name)} AS {alias}", _identity(table, _HIT)
+    values = ", ".join(
+        f"(SELECT {quote(name)} FROM {source} WHERE ({_identity(table, alias)}) = ({hit}))"
+        for name in table.slots
+    )
+    fallbacks = ", ".join(f"NULL AS {quote(name)}" for name in table.columns)
+    conflicts = " OR ".join(
+        f"({hit}) = (SELECT {_identity(table, alias)} FROM {source} WHERE {_collides(table, index)})"
+        for index in table.unique
+    )
+    return f"{values} FROM (SELECT {fallbacks}) CROSS JOIN {quote(table.name)} AS {_HIT} WHERE ({conflicts})"
+
+
+def _collides(table: Table, index: UniqueIndex) -> str:
+    equal = [
+        f"({term.sql}) = {_of_new(table, term, index.condition)} COLLATE {quote(term.collation)}"
+        for term in index.terms
+    ]
+    return " AND ".join([*equal, f"({index.condition})"] if index.condition else equal)
+
+
+def _of_new(table: Table, term: Term, condition: str | None) -> str:
+    """A term's value for the new row. An expression may fail on rows that a partial index leaves out."""
+    if term.column is not None:
+        return _value(table, "new", term.column)
+    row = ", ".join(f"{_value(table, 'new', name)} AS {quote(name)}" for name in table.columns)
+    return f"(SELECT {term.sql} FROM (SELECT {row}) AS {quote(table.name)} WHERE {condition or 1})"
