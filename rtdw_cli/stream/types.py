@@ -2,7 +2,7 @@
 
 import re
 
-from rtdw_cli.errors import BadData
+from rtdw_cli.errors import BadData, UsageError
 
 TEXT = "varchar"
 UNKNOWN = "null"  # of an undeclared column that has held nothing but nulls
@@ -110,3 +110,17 @@ def _digits(type_: str) -> tuple[int, int] | None:
         return len(str(2 ** INTEGERS[type_][0])), 0
     size = decimal_size(type_)
     return (size[0] - size[1], size[1]) if size else None
+
+
+def parse_declarations(options: list[str]) -> dict[str, str]:
+    """The types that options of the form COLUMN=TYPE declare."""
+    declared = {}
+    for option in options:
+        column, _, type_ = option.rpartition("=")
+        if not column:
+            raise UsageError(f"--type {option}: expected COLUMN=TYPE, such as total=text.")
+        try:
+            declared[column] = canonical(type_.strip())
+        except BadData as error:
+            raise UsageError(f"--type {option}: {error}", error.remedy) from None
+    return declared

@@ -1,0 +1,100 @@
+"""rtdw-load"""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rtdw_cli.commands.runtime import (
+    DEFAULT_WAREHOUSE,
+    WarehouseOption,
+    hint_if_typing,
+    names,
+    new_app,
+    progress,
+    say,
+    summarize,
+)
+from rtdw_cli.errors import BadData, UsageError
+
+if TYPE_CHECKING:
+    from rtdw_cli.stream.events import Reject
+
+app = new_app()
+
+
+@app.command()
+def load(
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[FILE]...", help="NDJSON, also gzip or zstd. Default: stdin."),
+    ] = None,
+    table: Annotated[
+        str | None, typer.Option(metavar="T", help="For rows with no _table. Default: the file's stem.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option(metavar="A,B", help="The key of a new table. Without one it is a bag.")
+    ] = None,
+    type_: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--type", metavar="COL=TYPE", help="Declare the type of COL or TABLE.COL. May be repeated."
+        ),
+    ] = None,
+    prefix: Annotated[
+        str, typer.Option(metavar="P", help="Put this before every table's name.", show_default=False)
+    ] = "",
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Swap the input in for the table's contents.")
+    ] = False,
+    plain: Annotated[
+        bool, typer.Option("--plain", help="Ignore transactions and positions: apply every row.")
+    ] = False,
+    replay_rejects: Annotated[
+        bool, typer.Option("--replay-rejects", help="Try the lines in rejects again.")
+    ] = False,
+    warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
+) -> None:
+    """Load a stream or plain NDJSON into the real-time partition.
+
+    A stream from rtdw-capture is stored exactly once, in whole transactions. Plain input is applied each time
+    it is sent: from a pipe as it arrives, from files all or nothing. Its bad lines are kept in the table
+    rejects, and the exit status is then 65.
+
+    \b
+    Examples:
+      rtdw-capture postgres://db/shop -f | rtdw-load
+      rtdw-load orders.ndjson.gz --key id --type 'total=decimal(12,2)'
+      rtdw-load prices.ndjson --key sku --replace
+      rtdw-load --type total=text --replay-rejects
+    """
+    from rtdw_cli.stream.reader import ReadOptions
+    from rtdw_cli.stream.types import parse_declarations
+    from rtdw_cli.warehouse.inputs import load_inputs
+
+    options = ReadOptions(names(key), parse_declarations(type_ or []), plain)
+    if replay_rejects:
+        from rtdw_cli.warehouse.replay import replay
+
+        if files or replace or prefix:
+            raise UsageError(
+                "--replay-rejects reads the table rejects, so it takes no files, --replace or --prefix."
+            )
+        outcome = replay(warehouse, table, options, _tell, say)
+    else:
+        if not files or "-" in files:
+            hint_if_typing()
+        with progress("Loading") as report:
+            outcome = load_inputs(warehouse, files or ["-"], table, options, prefix, replace, _tell, report)
+    summarize(f"Loaded {outcome.changes:,} changes.")
+    if outcome.rejected > 1:
+        raise BadData(
+            f"{outcome.rejected:,} lines are kept in rejects; the rest loaded.",
+            "To see them: rtdw-query 'from rejects'",
+        )
+    if outcome.rejected:
+        raise typer.Exit(BadData.status)
+
+
+def _tell(reject: "Reject") -> None:
+    remedy = f"To take text in that column: rtdw-load {reject.flag} --replay-rejects" if reject.flag else None
+    say(f"{reject.place}: {reject.reason}; kept in rejects.", remedy)

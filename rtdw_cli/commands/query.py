@@ -1,0 +1,76 @@
+"""rtdw-query"""
+
+import sys
+from enum import StrEnum
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from rtdw_cli.commands.runtime import DEFAULT_WAREHOUSE, WarehouseOption, hint_if_typing, new_app
+from rtdw_cli.errors import UsageError
+
+app = new_app()
+
+
+class Format(StrEnum):
+    ndjson = "ndjson"
+    csv = "csv"
+    table = "table"
+    parquet = "parquet"
+
+
+@app.command()
+def query(
+    sql: Annotated[
+        str, typer.Argument(metavar="SQL", help="One or more statements; - reads them from stdin.")
+    ],
+    as_of: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SEQ|TIME|NAME", help="Read the past: at a _seq, a source's time, or a frozen snapshot."
+        ),
+    ] = None,
+    format_: Annotated[
+        Format | None, typer.Option("--format", help="Default: table on a terminal, else ndjson.")
+    ] = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="In CSV, leave text that looks like a formula as it is.")
+    ] = False,
+    tz: Annotated[
+        str, typer.Option(metavar="ZONE", help="The time zone of the SQL and its results.")
+    ] = "UTC",
+    warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
+) -> None:
+    """Run SQL on the warehouse, with all statements at one _seq.
+
+    The SQL is DuckDB's. A table T is the present; history.T has every version, with _seq, _valid_from and
+    _valid_to; static.T and realtime.T are the two partitions. Statements may create temporary tables, but
+    can't change the warehouse.
+
+    \b
+    Examples:
+      rtdw-query 'select city, sum(total) from orders group by 1'
+      rtdw-query 'from history.orders where id = 7 order by _seq'
+      rtdw-query --as-of 2027-01-31T23:59:59Z --format csv - < balances.sql > balances.csv
+    """
+    from rtdw_cli.commands.tables import print_result
+    from rtdw_cli.sql import output
+    from rtdw_cli.warehouse.folder import Warehouse
+    from rtdw_cli.warehouse.query import run_query
+
+    format_ = format_ or (Format.table if sys.stdout.isatty() else Format.ndjson)
+    if format_ == Format.parquet and sys.stdout.isatty():
+        raise UsageError("Parquet is not for a terminal.", "Send it to a file: > result.parquet")
+    if sql == "-":
+        hint_if_typing()
+        sql = sys.stdin.buffer.read().decode("utf-8-sig")
+    writers = {
+        Format.ndjson: partial(output.write_ndjson, descriptor=1),
+        Format.csv: partial(output.write_csv, descriptor=1, exact=exact),
+        Format.parquet: partial(output.write_parquet, descriptor=1),
+    }
+    with Warehouse.open(warehouse) as opened:
+        run_query(
+            opened, sql, writers.get(format_, print_result), as_of, tz, one_result=format_ == Format.parquet
+        )

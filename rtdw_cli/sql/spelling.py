@@ -1,0 +1,97 @@
+"""SQL that spells the values of a result: as text, as JSON, and as text for a spreadsheet."""
+
+import json
+import re
+from typing import Any
+
+from duckdb.sqltypes import DuckDBPyType
+
+from rtdw_cli.sql.quoting import literal
+
+_FORMULA = r"^(?:[\t\r]|\s*[=+@-])"
+_NEGATIVE_NUMBER = r"-\d+(?:\.\d+)?"
+_FLOATS = ("float", "double")
+
+
+def is_number(type_: DuckDBPyType) -> bool:
+    return type_.id.endswith(("int", "integer")) or type_.id in (*_FLOATS, "decimal", "bignum")
+
+
+def as_text(value: str, type_: DuckDBPyType) -> str:
+    text = f"CAST({value} AS VARCHAR)"
+    match type_.id:
+        case "blob":
+            return f"to_base64({value})"
+        case "decimal" if len({size for _, size in type_.children}) == 1:  # these print with no leading zero
+            return rf"regexp_replace({text}, '^(-?)\.', '\10.')"
+        case "float" | "double":
+            names = (
+                f"CASE WHEN isnan({value}) THEN 'NaN' WHEN {value} > 0 THEN 'Infinity' ELSE '-Infinity' END"
+            )
+            return f"CASE WHEN NOT isfinite({value}) THEN {names} ELSE {text} END"
+        case "timestamp with time zone":
+            in_utc = _with_t(f"CAST(make_timestamp(epoch_us({value})) AS VARCHAR)") + " || 'Z'"
+            local = rf"regexp_replace({_with_t(text)}, '(T.*[+-]\d\d)$', '\1:00')"
+            return f"CASE WHEN current_setting('TimeZone') = 'UTC' AND isfinite({value}) THEN {in_utc} ELSE {local} END"
+        case "timestamp" | "timestamp_s" | "timestamp_ms" | "timestamp_ns":
+            return _with_t(text)
+        case "list" | "array" | "struct" | "map":
+            return f"CASE WHEN {value} IS NOT NULL THEN {as_json(value, type_)} END"
+    return text
+
+
+def as_json(value: str, type_: DuckDBPyType, depth: int = 0) -> str:
+    """Never null. DuckDB's own to_json would round decimals, and the numbers inside JSON."""
+    children: list[tuple[str, Any]] = type_.children if type_.id in ("list", "array", "struct", "map") else []
+    item = f"item{depth}"
+    if str(type_) == "JSON":
+        spelled = f"replace(replace({value}::VARCHAR, chr(10), ' '), chr(13), ' ')"
+    elif type_.id in ("list", "array"):
+        items = f"list_transform({value}, lambda {item}: {as_json(item, children[0][1], depth + 1)})"
+        spelled = f"'[' || array_to_string({items}, ',') || ']'"
+    elif type_.id == "map":
+        member = f"to_json({as_text(f'{item}.key', children[0][1])}) || ':' || {as_json(f'{item}.value', children[1][1], depth + 1)}"
+        spelled = f"'{{' || array_to_string(list_transform(map_entries({value}), lambda {item}: {member}), ',') || '}}'"
+    elif type_.id == "struct":
+        members = [
+            (name or str(place), as_json(f"struct_extract_at({value}, {place})", child, depth + 1))
+            for place, (name, child) in enumerate(children, 1)
+        ]
+        spelled = f"CASE WHEN {value} IS NOT NULL THEN {json_object(members)} END"
+    elif type_.id in _FLOATS:
+        spelled = f"CASE WHEN isfinite({value}) THEN {value}::VARCHAR ELSE '\"' || {as_text(value, type_)} || '\"' END"
+    elif is_number(type_) or type_.id == "boolean":
+        spelled = as_text(value, type_)
+    elif type_.id.startswith(("time", "date", "uuid")):
+        spelled = f"'\"' || {as_text(value, type_)} || '\"'"
+    else:
+        spelled = f"to_json({as_text(value, type_)})::VARCHAR"
+    return f"coalesce({spelled}, 'null')"
+
+
+def json_object(members: list[tuple[str, str]]) -> str:
+    """An object, from names and the SQL of their values as JSON."""
+    pieces = [
+        f"{literal((',' if place else '') + json.dumps(name, ensure_ascii=False) + ':')}, {value}"
+        for place, (name, value) in enumerate(members)
+    ]
+    return "concat(" + ", ".join(["'{'", *pieces, "'}'"]) + ")"
+
+
+def for_spreadsheet(value: str, type_: DuckDBPyType) -> str:
+    """As text, with an apostrophe before text that a spreadsheet would run as a formula."""
+    text = as_text(value, type_)
+    if type_.id not in ("varchar", "enum", "union", "variant", "blob"):
+        return text
+    runs = (
+        f"regexp_matches({text}, {literal(_FORMULA)}) AND NOT regexp_full_match({text}, '{_NEGATIVE_NUMBER}')"
+    )
+    return f"CASE WHEN {runs} THEN '''' || {text} ELSE {text} END"
+
+
+def heading_for_spreadsheet(name: str) -> str:
+    return "'" + name if re.match(_FORMULA, name) else name
+
+
+def _with_t(text: str) -> str:
+    return f"replace(replace({text}, ' ', 'T'), 'T(BC)', ' (BC)')"

@@ -1,0 +1,236 @@
+"""The catalog: a SQLite file, and the warehouse's one commit point."""
+
+import json
+import os
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from rtdw_cli.errors import Failure, TryAgain
+from rtdw_cli.stream.shape import Reference, distinct_names
+from rtdw_cli.warehouse.records import REJECTS, Frozen, Segment, SourceRecord, StoredColumn, Table
+
+FORMAT = 1
+FILE = "catalog.db"
+RESTORE = "Restore the folder from a backup, or load a new warehouse from the sources. Nothing was changed."
+
+_APPLICATION_ID = int.from_bytes(b"rtdw")
+_BUSY_SECONDS = 60
+_POLL_SECONDS = 0.01
+_TABLE_COLUMNS = ("name", "label", "id", "swept_seq", "last_seq")
+_SEGMENT_COLUMNS = ", ".join(Segment._fields)
+_DEFINITION = f"""
+PRAGMA auto_vacuum = INCREMENTAL;
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {FORMAT};
+CREATE TABLE warehouse (id TEXT NOT NULL, seq INTEGER NOT NULL);
+INSERT INTO warehouse VALUES (lower(hex(randomblob(8))), 0);
+CREATE TABLE tables (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE, label TEXT NOT NULL,
+    swept_seq INTEGER NOT NULL DEFAULT 0, last_seq INTEGER NOT NULL, definition TEXT NOT NULL
+);
+CREATE TABLE segments (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, table_id INTEGER NOT NULL, era INTEGER NOT NULL, kind TEXT NOT NULL,
+    rows INTEGER NOT NULL, deletes INTEGER NOT NULL, first_seq INTEGER NOT NULL, last_seq INTEGER NOT NULL,
+    seq_shift INTEGER NOT NULL, ord_shift INTEGER NOT NULL, size INTEGER NOT NULL, checksum INTEGER NOT NULL,
+    file TEXT, bounds TEXT, layout TEXT NOT NULL, data BLOB
+);
+CREATE INDEX segments_by_table ON segments (table_id);
+CREATE TABLE entries (kind TEXT, name TEXT, body TEXT NOT NULL, PRIMARY KEY (kind, name));
+PRAGMA journal_mode = WAL;
+"""
+
+
+def damaged(folder: Path, what: str) -> Failure:
+    return Failure(f"the warehouse {folder} is damaged: {what}.", RESTORE)
+
+
+class Catalog:
+    """One thread's connection."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        with self._explained():
+            address = (folder / FILE).absolute().as_uri() + "?mode=rw"
+            self._db = sqlite3.connect(
+                address, _BUSY_SECONDS, isolation_level=None, uri=True, check_same_thread=False
+            )
+        if self._value("PRAGMA application_id") != _APPLICATION_ID:
+            raise damaged(folder, f"{FILE} is not a catalog")
+        if (found := self._value("PRAGMA user_version")) > FORMAT:
+            raise Failure(
+                f"the warehouse {folder} has format {found}, newer than this rtdw's {FORMAT}.",
+                "Upgrade rtdw to open it.",
+            )
+        self.execute("PRAGMA synchronous = FULL")
+        self.execute(f"PRAGMA journal_size_limit = {16 << 20}")
+        self.id: str = self._value("SELECT id FROM warehouse")
+
+    @staticmethod
+    def exists(folder: Path) -> bool:
+        return (folder / FILE).exists()
+
+    @staticmethod
+    def create(path: Path) -> None:
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+        with closing(sqlite3.connect(path)) as db:
+            db.executescript("PRAGMA synchronous = OFF;" + _DEFINITION)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def execute(self, sql: str, *parameters: object) -> list[Any]:
+        with self._explained():
+            return self._db.execute(sql, parameters).fetchall()
+
+    @contextmanager
+    def transaction(self, writing: bool = True) -> Iterator[None]:
+        self.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
+        try:
+            yield
+            self.execute("COMMIT")
+        finally:
+            if self._db.in_transaction:
+                self._db.rollback()
+
+    @property
+    def seq(self) -> int:
+        return int(self._value("SELECT seq FROM warehouse"))
+
+    def advance(self, count: int) -> None:
+        self.execute("UPDATE warehouse SET seq = seq + ?", count)
+
+    def wait_past(self, seq: int, seconds: float) -> bool:
+        """Wait for a commit later than `seq`, and tell whether one came in time."""
+        deadline = time.monotonic() + seconds
+        while self.seq <= seq:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
+
+    def labels(self) -> dict[str, str]:
+        """Each table's name in SQL, by its name in the stream."""
+        return dict(self.execute("SELECT name, label FROM tables ORDER BY id"))
+
+    def table(self, name: str) -> Table | None:
+        for *columns, definition in self.execute(
+            f"SELECT {', '.join(_TABLE_COLUMNS)}, definition FROM tables WHERE name = ?", name
+        ):
+            table = Table(*columns, **json.loads(definition))
+            return table._replace(
+                columns=tuple(StoredColumn(*column) for column in table.columns),
+                keys=tuple(map(tuple, table.keys)),
+                references=tuple(
+                    Reference(tuple(own), other, tuple(to)) for own, other, to in table.references
+                ),
+            )
+        return None
+
+    def save_table(self, table: Table) -> int:
+        """Store all but `swept_seq`, which is the sweep's, and return the table's id."""
+        definition = json.dumps(
+            {key: value for key, value in table._asdict().items() if key not in _TABLE_COLUMNS}
+        )
+        if table.id:
+            self.execute(
+                "UPDATE tables SET last_seq = ?, definition = ? WHERE id = ?",
+                table.last_seq,
+                definition,
+                table.id,
+            )
+            return table.id
+        [label] = (
+            ["rejects"]
+            if table.name == REJECTS
+            else distinct_names([table.name], ["rejects", *self.labels().values()])
+        )
+        insert = "INSERT INTO tables (name, label, last_seq, definition) VALUES (?, ?, ?, ?)"
+        self.execute(insert, table.name, label, table.last_seq, definition)
+        return int(self._value("SELECT last_insert_rowid()"))
+
+    def mark_swept(self, table_id: int, seq: int) -> None:
+        self.execute("UPDATE tables SET swept_seq = ? WHERE id = ?", seq, table_id)
+        self.execute(
+            "DELETE FROM segments WHERE table_id = ? AND kind = 'realtime' AND last_seq <= ?", table_id, seq
+        )
+
+    def segments(self, table_id: int) -> list[Segment]:
+        found = self.execute(
+            f"SELECT {_SEGMENT_COLUMNS} FROM segments WHERE table_id = ? ORDER BY first_seq, id", table_id
+        )
+        return [Segment(*row) for row in found]
+
+    def blob(self, segment: Segment) -> bytes:
+        return bytes(self._value("SELECT data FROM segments WHERE id = ?", segment.id))
+
+    def files(self) -> set[str]:
+        return {file for (file,) in self.execute("SELECT file FROM segments WHERE file IS NOT NULL")}
+
+    def add_segment(self, segment: Segment, data: bytes | None) -> None:
+        places = ", ".join("?" * (len(segment) + 1))
+        self.execute(
+            f"INSERT INTO segments ({_SEGMENT_COLUMNS}, data) VALUES ({places})", *segment[:-1], None, data
+        )
+
+    def has_segments(self, segments: Sequence[Segment]) -> bool:
+        return all(self.execute("SELECT 1 FROM segments WHERE id = ?", segment.id) for segment in segments)
+
+    def remove_segments(self, segments: Iterable[Segment]) -> None:
+        for segment in segments:
+            self.execute("DELETE FROM segments WHERE id = ?", segment.id)
+
+    def shrink(self) -> None:
+        """Give back the space of segments that are gone."""
+        with self._explained():
+            self._db.executescript("PRAGMA incremental_vacuum(4096)")
+
+    def entry(self, kind: str, name: str) -> Any:
+        """A small piece of JSON by kind and name, or None: a source, a frozen snapshot, a cursor, a definition."""
+        found = self.execute("SELECT body FROM entries WHERE kind = ? AND name = ?", kind, name)
+        return json.loads(found[0][0]) if found else None
+
+    def entries(self, kind: str) -> dict[str, Any]:
+        found = self.execute("SELECT name, body FROM entries WHERE kind = ? ORDER BY name", kind)
+        return {name: json.loads(body) for name, body in found}
+
+    def put_entry(self, kind: str, name: str, body: object) -> None:
+        self.execute("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", kind, name, json.dumps(body))
+
+    def drop_entry(self, kind: str, name: str) -> None:
+        self.execute("DELETE FROM entries WHERE kind = ? AND name = ?", kind, name)
+
+    def source(self, name: str) -> SourceRecord:
+        return SourceRecord(**(self.entry("source", name) or {"name": name}))
+
+    def save_source(self, source: SourceRecord) -> None:
+        self.put_entry("source", source.name, source._asdict())
+
+    def frozen(self, name: str) -> Frozen | None:
+        body = self.entry("frozen", name)
+        return body and Frozen(**body)
+
+    def _value(self, sql: str, *parameters: object) -> Any:
+        return self.execute(sql, *parameters)[0][0]
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            name = getattr(error, "sqlite_errorname", "")
+            if name.startswith("SQLITE_BUSY"):
+                raise TryAgain(
+                    f"the warehouse {self.folder} has been locked for {_BUSY_SECONDS} seconds."
+                ) from None
+            if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or "no such table" in str(error):
+                raise damaged(self.folder, f"{FILE} can't be read ({error})") from None
+            if name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")):
+                raise Failure(
+                    f"{self.folder / FILE}: {error}; nothing that was committed is lost.",
+                    "See that the disk is not full and that you may write there, then run the same command again.",
+                ) from None
+            raise

@@ -1,0 +1,235 @@
+"""One atomic commit: pending changes become segments, and the catalog names them all or none."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rtdw_cli.errors import Failure
+from rtdw_cli.stream.shape import Shape
+from rtdw_cli.warehouse import evolution, locks
+from rtdw_cli.warehouse.folder import Warehouse, Written
+from rtdw_cli.warehouse.pending import Part, Pending, PendingTable, Replacement
+from rtdw_cli.warehouse.records import REALTIME, Segment, StoredColumn, Table, write_layout
+from rtdw_cli.warehouse.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from rtdw_cli.sql.connection import Connection
+    from rtdw_cli.warehouse.era import Era, File
+
+_SETTLING_MEMORY = "200MB"
+_UNPLACED = 2**60  # the _seq that a commit goes by until it has its own: later than all others
+
+
+class Committer:
+    def __init__(self, warehouse: Warehouse) -> None:
+        self.warehouse = warehouse
+        self.settled_shapes: dict[str, tuple[Shape, Table]] = {}
+
+    @cached_property
+    def connection(self) -> "Connection":
+        """Most loads never need DuckDB, nor the time to import it."""
+        from rtdw_cli.sql.connection import connect
+
+        connection = connect(self.warehouse.scratch / "spill", _SETTLING_MEMORY)
+        return connection.execute("SET preserve_insertion_order = false")
+
+    def commit(
+        self, pending: Pending, seqs: int, also: Callable[[int], None] = lambda seq: None
+    ) -> list[Table]:
+        """Commit under the next `seqs` numbers, and return the tables that changed.
+
+        `also` runs in the catalog's transaction with the last of them, to store a position or refuse.
+        """
+        catalog = self.warehouse.catalog
+        with locks.by_name(self.warehouse.folder / "tables.lock", pending.tables), ExitStack() as stack:
+            stack.callback(pending.discard)
+            stored = {name: catalog.table(name) or Table(name) for name in pending.tables}
+            shift = max((table.next_ord for table in stored.values()), default=0) - (pending.first_ord or 0)
+            drafts = [
+                _Draft(self, stored[name], changes, shift, stack) for name, changes in pending.tables.items()
+            ]
+            drafts = [draft for draft in drafts if draft.prepare()]
+            seqs = max(seqs, bool(drafts))  # a new shape is a change too
+            with catalog.transaction():
+                first = catalog.seq + 1
+                also(first + seqs - 1)
+                tables = [
+                    draft.publish(first, first + seqs - 1, pending.next_ord + shift) for draft in drafts
+                ]
+                if seqs:
+                    catalog.advance(seqs)
+        return tables
+
+
+class _Draft:
+    """One table's share of a commit. Its segments count `_seq` from 0 until they are published."""
+
+    def __init__(
+        self, committer: Committer, table: Table, changes: PendingTable, shift: int, stack: ExitStack
+    ) -> None:
+        self._committer = committer
+        self._warehouse = committer.warehouse
+        self._stored = self._table = table
+        self._changes = changes
+        self._shift = shift
+        self._stack = stack
+        self._written: list[Written] = []
+
+    def prepare(self) -> bool:
+        """Write the segments, and tell whether anything has changed."""
+        owner, source = self._table.owner, self._changes.source
+        if owner and source and owner != source:
+            raise Failure(
+                f"the table {self._table.name} mirrors the source {owner}, so {source} can't write it too.",
+                f"Give one of them its own tables: rtdw-load --prefix {source}_",
+            )
+        for step in self._changes.steps:
+            if isinstance(step, Replacement):
+                self._replace(step)
+            else:
+                self._evolve(step.shape, replaced=False)
+                self._written += self._settle(step, lambda: self._files)
+        self._written = [self._warehouse.seal(written) for written in self._written]
+        return bool(self._table.keys) and (bool(self._written) or self._table != self._stored)
+
+    def publish(self, first_seq: int, last_seq: int, next_ord: int) -> Table:
+        table, changes = evolution.stamp(self._table, first_seq), self._changes
+        times = [ts for ts in (table.last_ts, changes.last_ts) if ts is not None]
+        table = table._replace(
+            owner=table.owner or changes.source,
+            last_seq=last_seq,
+            next_ord=max(next_ord, table.next_ord),
+            last_ts=max(times, default=None),
+            disordered=table.disordered
+            or changes.disordered
+            or (len(times) == 2 and (changes.first_ts or 0) < times[0]),
+            changes=table.changes + sum(segment.rows for segment, _ in self._written),
+        )
+        table = table._replace(id=self._warehouse.catalog.save_table(table))
+        self._warehouse.publish(
+            Written(_placed(segment, first_seq)._replace(table_id=table.id), contents)
+            for segment, contents in self._written
+        )
+        return table
+
+    def _evolve(self, shape: Shape, replaced: bool) -> None:
+        settled = self._committer.settled_shapes.get(self._table.name)
+        if (
+            not replaced
+            and settled
+            and settled[0] is shape
+            and settled[1].columns == self._table.columns
+            and settled[1].keys == self._table.keys
+        ):
+            return
+        is_empty = not self._table.changes and not self._written
+        self._table = evolution.evolve(self._table, shape, replaced, is_empty, self._fits)
+        self._committer.settled_shapes[self._table.name] = shape, self._table
+
+    def _fits(self, table: Table, column: StoredColumn, type_: str) -> bool:
+        from rtdw_cli.warehouse import settling
+
+        return settling.fits(
+            [self._era(self._files, number) for number in range(len(table.keys))], column, type_
+        )
+
+    def _settle(self, part: Part, earlier: "Callable[[], list[File]]") -> list[Written]:
+        if not part.rows:
+            return []
+        ids = {column.name: column.id for column in self._table.live_columns}
+        layout = write_layout(
+            (ids[name], in_file, part.file_type(name)) for name, in_file in part.names.items()
+        )
+        era_number = len(self._table.keys) - 1
+        segment = Segment(
+            0,
+            era_number,
+            REALTIME,
+            layout,
+            part.rows,
+            part.deletes,
+            part.first_seq,
+            part.last_seq,
+            0,
+            self._shift,
+        )
+        written = Written(segment, part.finish(self._warehouse.new_file))
+        if not part.has_unchanged and (part.shape.key or not part.deletes):
+            return [written]
+
+        from rtdw_cli.warehouse import settling
+
+        era, file = self._era(earlier(), era_number), self._as_file(written)
+        if part.has_unchanged:
+            return self._write(
+                era, file, settling.fill_unchanged(era, file, required=self._changes.source is not None)
+            )
+        return self._write(era, file, settling.match_bag_deletes(era, file))
+
+    def _replace(self, step: Replacement) -> None:
+        had_rows, old_era = bool(self._table.changes or self._written), len(self._table.keys) - 1
+        contents: list[Written] = []
+        for part in step.parts:
+            self._evolve(part.shape, replaced=True)
+            contents += self._settle(part, lambda: list(map(self._as_file, contents)))
+        if had_rows:
+            from rtdw_cli.warehouse import settling
+
+            era = self._era(self._files, old_era)
+            compared: list[File] = []
+            if contents and not era.is_bag and all(segment.era == old_era for segment, _ in contents):
+                compared, contents = list(map(self._as_file, contents)), []
+            changes = settling.difference(
+                era, compared, step.seq + _UNPLACED, step.ord + self._shift, step.ts
+            )
+            self._written += self._write(era, None, changes)
+        self._written += contents
+
+    def _write(self, era: "Era", part: "File | None", relation: str) -> list[Written]:
+        from rtdw_cli.warehouse.writing import write_segment
+
+        written = write_segment(
+            self._warehouse, era.only([*era.files, *filter(None, [part])]), REALTIME, relation
+        )
+        if not written:
+            return []
+        self._stack.callback(Path(str(written.contents)).unlink, missing_ok=True)
+        return [Written(_placed(written.segment, -_UNPLACED), written.contents)]
+
+    def _era(self, files: "list[File]", number: int) -> "Era":
+        from rtdw_cli.warehouse.era import Era
+
+        # A sweep may have finished since the table was read.
+        table = self._table._replace(
+            swept_seq=self._snapshot.tables.get(self._table.name, self._table).swept_seq
+        )
+        return Era(
+            self._committer.connection, table, number, [file for file in files if file[0].era == number]
+        )
+
+    @cached_property
+    def _snapshot(self) -> Snapshot:
+        return self._stack.enter_context(self._warehouse.snapshot(lambda name, _: name == self._table.name))
+
+    @property
+    def _files(self) -> "list[File]":
+        """All of the table so far: what is stored, and this commit's earlier steps."""
+        return [*self._snapshot.files(self._table.name), *map(self._as_file, self._written)]
+
+    def _as_file(self, written: Written) -> "File":
+        segment, contents = written
+        if isinstance(contents, bytes):
+            data, contents = contents, self._warehouse.new_file()
+            contents.write_bytes(data)
+            self._stack.callback(contents.unlink)
+        return _placed(segment, _UNPLACED)._replace(size=contents.stat().st_size), contents
+
+
+def _placed(segment: Segment, shift: int) -> Segment:
+    return segment._replace(
+        first_seq=segment.first_seq + shift,
+        last_seq=segment.last_seq + shift,
+        seq_shift=segment.seq_shift + shift,
+    )

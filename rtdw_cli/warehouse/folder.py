@@ -1,0 +1,207 @@
+"""The warehouse folder: opening it, and how files enter and leave it."""
+
+import os
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from types import TracebackType
+from typing import NamedTuple, Self
+
+from rtdw_cli.durable import sync
+from rtdw_cli.errors import Failure
+from rtdw_cli.warehouse import locks
+from rtdw_cli.warehouse.catalog import FILE, Catalog, damaged
+from rtdw_cli.warehouse.records import REALTIME, Segment, Table
+from rtdw_cli.warehouse.snapshot import Snapshot
+
+INLINE_BYTES = 128 << 10  # a smaller real-time segment goes in the catalog, which saves two fsyncs
+_PARTITIONS = ("realtime", "static")
+
+
+class Written(NamedTuple):
+    """A segment that the catalog doesn't name yet, and its contents."""
+
+    segment: Segment
+    contents: Path | bytes
+
+
+class Warehouse:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        self.catalog = Catalog(self.folder)
+        self._cleanup = ExitStack()
+        self._cleanup.callback(self.catalog.close)
+        self._unpacked: dict[int, Path] = {}
+        self._snapshots = 0
+
+    @classmethod
+    def open(cls, folder: Path, create: bool = False) -> Self:
+        if not Catalog.exists(folder):
+            if any(any((folder / part).glob("*.parquet")) for part in _PARTITIONS) and not Catalog.exists(
+                folder
+            ):
+                raise damaged(folder, f"it has data files but no {FILE}")
+            if not create:
+                raise Failure(
+                    f"there is no warehouse at {folder}.", "rtdw-load makes one. To name another: -w DIR"
+                )
+            _create(folder)
+        return cls(folder)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._cleanup.close()
+
+    @cached_property
+    def temporary(self) -> Path:
+        """A private folder outside the warehouse, for a reader's own files."""
+        return Path(
+            self._cleanup.enter_context(
+                tempfile.TemporaryDirectory(prefix="rtdw-", ignore_cleanup_errors=True)
+            )
+        )
+
+    @cached_property
+    def scratch(self) -> Path:
+        """This writer's folder for unfinished files. If the process dies, the next sweep clears it."""
+        with locks.exclusive(self.folder / "scratch"):
+            folder = Path(tempfile.mkdtemp(dir=self.folder / "scratch"))
+            self._cleanup.enter_context(locks.exclusive(folder))
+        self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        return folder
+
+    def new_file(self) -> Path:
+        return self.scratch / f"{os.urandom(8).hex()}.parquet"
+
+    @contextmanager
+    def snapshot(self, wanted: Callable[[str, str], bool] = lambda name, label: True) -> Iterator[Snapshot]:
+        """The wanted tables at one `_seq`. Their files stay for as long as this is open."""
+        with locks.pinned(self.folder / "pins"):
+            with self.catalog.transaction(writing=False):
+                seq = self.catalog.seq
+                found = (
+                    self.catalog.table(name)
+                    for name, label in self.catalog.labels().items()
+                    if wanted(name, label)
+                )
+                tables: dict[str, Table] = {table.name: table for table in found if table}
+                segments = {name: self.catalog.segments(table.id) for name, table in tables.items()}
+                paths = {segment.id: self._path(segment) for each in segments.values() for segment in each}
+            if not self._snapshots:
+                for id_ in self._unpacked.keys() - paths.keys():
+                    self._unpacked.pop(id_).unlink(missing_ok=True)
+            self._snapshots += 1
+            try:
+                yield Snapshot(seq, tables, segments, paths)
+            except Exception as error:
+                # DuckDB tells of a damaged file in many ways. A checksum says for certain which it is.
+                if re.search("(?i)parquet|thrift|TProtocol|decompress|corrupt|encoding", str(error)):
+                    self.verify(segment for each in segments.values() for segment in each)
+                raise
+            finally:
+                self._snapshots -= 1
+
+    def seal(self, written: Written) -> Written:
+        """Make a segment's contents durable, ready for `publish`."""
+        segment, contents = written
+        if (
+            isinstance(contents, Path)
+            and segment.kind == REALTIME
+            and contents.stat().st_size <= INLINE_BYTES
+        ):
+            small, contents = contents, contents.read_bytes()
+            small.unlink()
+        if isinstance(contents, bytes):
+            if len(contents) <= INLINE_BYTES:
+                return Written(segment._replace(size=len(contents), checksum=zlib.crc32(contents)), contents)
+            data, contents = contents, self.new_file()
+            contents.write_bytes(data)
+        sync(contents)
+        return Written(segment._replace(size=contents.stat().st_size, checksum=_checksum(contents)), contents)
+
+    def publish(self, sealed: Iterable[Written]) -> None:
+        """Name segments in the catalog. Call it in a write transaction, so that no one takes them for strays."""
+        touched = set()
+        for segment, contents in sealed:
+            if isinstance(contents, bytes):
+                self.catalog.add_segment(segment, contents)
+                continue
+            partition = "realtime" if segment.kind == REALTIME else "static"
+            file = f"{partition}/{segment.table_id}-{segment.kind}-{contents.name}"
+            contents.rename(self.folder / file)
+            touched.add(partition)
+            self.catalog.add_segment(segment._replace(file=file), None)
+        for partition in touched:
+            sync(self.folder / partition)
+
+    def collect_garbage(self) -> None:
+        """Remove the files that nothing needs: those replaced, and those left by a process that died."""
+        with locks.exclusive(self.folder / "pins"):
+            present = {
+                f"{part}/{path.name}"
+                for part in _PARTITIONS
+                for path in (self.folder / part).glob("*-*-*.parquet")
+            }
+            with self.catalog.transaction():  # waits for any writer that has moved a file in
+                unnamed = present - self.catalog.files()
+            locks.remove_when_unpinned(self.folder / "pins", self.folder, unnamed)
+        with locks.exclusive(self.folder / "scratch"):
+            for folder in (self.folder / "scratch").iterdir():
+                with suppress(FileNotFoundError), locks.exclusive(folder, wait=False) as abandoned:
+                    if abandoned:
+                        shutil.rmtree(folder, ignore_errors=True)
+
+    def _path(self, segment: Segment) -> Path:
+        if segment.file:
+            return self.folder / segment.file
+        if segment.id not in self._unpacked:
+            data = self.catalog.blob(segment)
+            if zlib.crc32(data) != segment.checksum:
+                raise damaged(self.folder, f"segment {segment.id} in {FILE} is not as it was written")
+            self._unpacked[segment.id] = self.temporary / f"{segment.id}.parquet"
+            self._unpacked[segment.id].write_bytes(data)
+        return self._unpacked[segment.id]
+
+    def verify(self, segments: Iterable[Segment]) -> None:
+        """Check files against their checksums, as before rewriting them, which would hide any damage."""
+        for segment in segments:
+            if segment.file and not (self.folder / segment.file).exists():
+                raise damaged(self.folder, f"{segment.file} is missing")
+            if segment.file and _checksum(self.folder / segment.file) != segment.checksum:
+                raise damaged(self.folder, f"{segment.file} is not as it was written")
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb", buffering=0) as file:
+        while data := file.read(1 << 20):
+            checksum = zlib.crc32(data, checksum)
+    return checksum
+
+
+def _create(folder: Path) -> None:
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    with locks.exclusive(folder):
+        if Catalog.exists(folder):
+            return
+        if not any(folder.iterdir()):
+            with suppress(PermissionError):  # someone else's folder; all that goes in it is private anyway
+                folder.chmod(0o700)
+        for name in (*_PARTITIONS, "pins", "scratch"):
+            (folder / name).mkdir(0o700, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder / "scratch") as scratch:
+            draft = Path(scratch, FILE)
+            Catalog.create(draft)
+            sync(draft)
+            draft.rename(folder / FILE)
+        sync(folder)
+        sync(folder.absolute().parent)

@@ -1,0 +1,45 @@
+"""Loading files and standard input."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from rtdw_cli.progress import Report
+from rtdw_cli.stream.blocks import STDIN, Input
+from rtdw_cli.stream.events import Event, Open, Reject
+from rtdw_cli.stream.reader import Reader, ReadOptions
+from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.load import Loader, Outcome
+from rtdw_cli.warehouse.sources import check_warehouse
+
+
+def load_inputs(
+    folder: Path,
+    paths: list[str],
+    table: str | None,
+    options: ReadOptions,
+    prefix: str,
+    replacing: bool,
+    on_reject: Callable[[Reject], None],
+    report: Report,
+) -> Outcome:
+    for path in paths:
+        if path != STDIN:
+            Path(path).stat()  # a mistyped name should leave no new warehouse behind
+    with Warehouse.open(folder, create=True) as warehouse:
+        loader = Loader(warehouse, on_reject, prefix, replacing)
+        reader = Reader(replace(options, known=loader.known))
+        for path in paths:
+            source = Input(path, report)
+            events = reader.read(source.blocks(), source.name, table or source.stem)
+            # A saved stream may be loaded anywhere: its positions still stop doubles and gaps.
+            checked = events if source.is_file else _for_this_warehouse(events, folder)
+            loader.load(checked, at_once=paths != [STDIN], expected_table=table or source.stem)
+        return loader.finish()
+
+
+def _for_this_warehouse(events: Iterable[Event], folder: Path) -> Iterator[Event]:
+    for event in events:
+        if isinstance(event, Open):
+            check_warehouse(event, folder)
+        yield event

@@ -1,0 +1,320 @@
+"""Loading: the stream's events into commits.
+
+Each commit line that has changes takes its own `_seq`, but those that arrive together share one write to disk.
+"""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from rtdw_cli.errors import BadData, Failure, TryAgain, UsageError
+from rtdw_cli.stream import values
+from rtdw_cli.stream.arrays import Indices
+from rtdw_cli.stream.events import Batch, Declared, Event, Open, Pause, Reject, Rows, Truncate
+from rtdw_cli.stream.shape import Shape
+from rtdw_cli.warehouse import rejects
+from rtdw_cli.warehouse.commit import Committer
+from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.folding import Folder
+from rtdw_cli.warehouse.pending import Pending
+from rtdw_cli.warehouse.records import REJECTS
+from rtdw_cli.warehouse.sources import OpenSource, Sources
+
+_LONGEST_DELAY = 0.25  # seconds for which whole transactions may wait for others, while input is plentiful
+_SHOWN_REJECTS = 3
+
+
+@dataclass
+class Outcome:
+    changes: int = 0
+    rejected: int = 0
+    first_rejects: list[Reject] = field(default_factory=list)
+
+
+class Loader:
+    def __init__(
+        self,
+        warehouse: Warehouse,
+        on_reject: Callable[[Reject], None],
+        prefix: str = "",
+        replace: bool = False,
+    ) -> None:
+        """`on_reject` hears of the first few bad lines, once they are safely kept."""
+        self.outcome = Outcome()
+        self._on_reject = on_reject
+        self._warehouse = warehouse
+        self._prefix = prefix
+        self._replaces = replace
+        self._committer = Committer(warehouse)
+        self._folder = Folder(warehouse.folder)
+        self._sources = Sources(warehouse.catalog)
+        self._writers: dict[str, OpenSource] = {}  # by table
+        self._unfinished: Batch | None = None  # rows after the last commit line, kept out of `pending`
+        self._line_shift = self._last_line = 0
+        self._start_afresh()
+
+    def known(self, name: str) -> Shape | None:
+        table = self._warehouse.catalog.table(self._prefix + name)
+        return table.shape if table else None
+
+    def load(self, events: Iterable[Event], at_once: bool, expected_table: str | None = None) -> None:
+        """Load one input. If `at_once`, plain input waits for `finish`; otherwise it commits as it arrives."""
+        self._line_shift = self._last_line
+        self._sources.open.clear()
+        self._sources.latest = None
+        self._writers.clear()
+        try:
+            for event in events:
+                self._take(event)
+                if self._is_due(event) and (self._sources.open or not (at_once or self._replaces)):
+                    self._commit()
+        except Failure:
+            if self._is_whole and (self._sources.open or not (at_once or self._replaces)):
+                self._commit()
+            raise
+        if self._replaces and not self.pending.tables and expected_table:
+            self._clear(self._prefix + expected_table)
+        if self._sources.open:
+            self._end_of_stream()
+
+    def finish(self) -> Outcome:
+        self._commit()
+        self._folder.finish()
+        return self.outcome
+
+    def _start_afresh(self) -> None:
+        self.pending = Pending(self._warehouse.new_file)
+        self._seqs = 0  # taken by the commit lines in `pending`
+        self._has_loose_changes = False  # in `pending`, with no commit line after them
+        self._has_commit_line = False
+        self._counted = Outcome()
+        self._since = time.monotonic()
+
+    @property
+    def _is_whole(self) -> bool:
+        return self._has_commit_line if self._sources.open else bool(self.pending.tables)
+
+    def _is_due(self, event: Event) -> bool:
+        is_late = isinstance(event, Batch) and time.monotonic() - self._since > _LONGEST_DELAY
+        return self._is_whole and (isinstance(event, Pause) or is_late)
+
+    def _take(self, event: Event) -> None:
+        if isinstance(event, Pause):
+            return
+        if isinstance(event, Open):
+            self._open(event)
+            return
+        # Whole transactions go first, unless this brings the end of the next one.
+        if self._has_commit_line and not (isinstance(event, Batch) and event.commits):
+            self._commit()
+        if isinstance(event, Batch):
+            self._take_batch(event)
+            return
+        self._add_unfinished()
+        name = self._prefix + (event.table or "")
+        source = self._writers.get(name, self._sources.latest)
+        if isinstance(event, Declared):
+            self._clear_if_replacing(name)
+            self.pending.declare(name, event.shape, self._database(source))
+        else:
+            self._truncate(name, event, source)
+
+    def _open(self, line: Open) -> None:
+        if self._replaces:
+            raise UsageError(
+                "--replace is for plain input; on a stream it would keep only the latest changes."
+            )
+        if self._is_whole:
+            self._commit()
+        if line.source not in self._sources.open and self._has_changes_without_commit():
+            raise BadData(
+                f"the stream of {line.source} begins inside another's transaction, which was not stored."
+            )
+        self.pending.discard()
+        self._unfinished = None
+        self._start_afresh()
+        self._sources.begin(line)
+
+    def _take_batch(self, batch: Batch) -> None:
+        batch = self._in_our_terms(batch)
+        if not self._sources.latest:
+            self._add(batch)
+            return
+        bad = min(
+            (line for line in batch.rejects if not self._source_at(batch, line).line.files), default=None
+        )
+        if bad is not None:
+            reject, batch = batch.rejects[bad], batch.split(bad)[0]
+        if batch.commits:
+            whole, rest = batch.split(int(batch.commit_lines[-1]) + 1)
+            self._add_unfinished()
+            self._add(whole)
+            self._unfinished = rest
+        elif bad is None:
+            self._add_unfinished()
+            self._add(batch)
+        if bad is not None:
+            raise BadData(
+                f"{reject.place}: {reject.reason}; the load stopped before this transaction.",
+                f"To let it in: rtdw-load {reject.flag}"
+                if reject.flag
+                else "Mend what wrote the line, and run the pipeline again.",
+            )
+
+    def _in_our_terms(self, batch: Batch) -> Batch:
+        """With the prefix, and with line numbers that go on from the last input's."""
+        shift, prefix = self._line_shift, self._prefix
+        if shift or prefix:
+            batch = Batch(
+                [replace(rows, table=prefix + rows.table, lines=rows.lines + shift) for rows in batch.rows],
+                batch.commits,
+                batch.commit_lines + shift,
+                {
+                    line + shift: msgspec.structs.replace(
+                        reject, table=reject.table and prefix + reject.table
+                    )
+                    for line, reject in batch.rejects.items()
+                },
+            )
+        if any(rows.table == REJECTS for rows in batch.rows):
+            raise BadData(f"the table name {REJECTS} is rtdw's own.", "Load it under another: --prefix")
+        self._last_line = max(
+            [self._last_line, *(int(rows.lines[-1]) for rows in batch.rows), *batch.rejects]
+        )
+        return batch
+
+    def _add_unfinished(self) -> None:
+        if self._unfinished is not None:
+            batch, self._unfinished = self._unfinished, None
+            self._add(batch)
+
+    def _add(self, batch: Batch) -> None:
+        self._sources.reach(batch.commits)
+        if not self.pending.tables:
+            self._since = time.monotonic()
+        all_rows = [
+            *batch.rows,
+            *([rejects.as_rows(batch.rejects, self.pending.began)] if batch.rejects else []),
+        ]
+        turns = [
+            np.searchsorted(batch.commit_lines, rows.lines) for rows in all_rows
+        ]  # which commit line is theirs
+        has_changes = np.zeros(len(batch.commits) + 1, np.bool_)
+        has_changes[0] = self._has_loose_changes
+        for turn in turns:
+            has_changes[turn] = True
+        seqs = self._seqs + np.cumsum(has_changes) - has_changes
+        writers = [self._writer(batch, rows, turn) for rows, turn in zip(all_rows, turns, strict=True)]
+        for rows, turn, writer, times in zip(
+            all_rows, turns, writers, self._times(all_rows, writers), strict=True
+        ):
+            self._clear_if_replacing(rows.table)
+            self.pending.add(rows, seqs[turn], times, self._database(writer))
+        self._seqs, self._has_loose_changes = int(seqs[-1]), bool(has_changes[-1])
+        self._has_commit_line |= bool(batch.commits)
+        self._counted.changes += sum(map(len, batch.rows))
+        self._counted.rejected += len(batch.rejects)
+        self._counted.first_rejects += [
+            batch.rejects[line] for line in sorted(batch.rejects)[:_SHOWN_REJECTS]
+        ]
+        del self._counted.first_rejects[_SHOWN_REJECTS:]
+
+    def _source_at(self, batch: Batch, line: int) -> OpenSource:
+        """A line belongs to the source of the next commit or, until that comes, the one opened last."""
+        assert self._sources.latest
+        turn = int(np.searchsorted(batch.commit_lines, line))
+        name = batch.commits[turn].source if turn < len(batch.commits) else None
+        return self._sources.open.get(name or "", self._sources.latest)
+
+    def _writer(self, batch: Batch, rows: Rows, turns: Indices) -> OpenSource | None:
+        """The database that the rows come from, if they come from one."""
+        if len(self._sources.open) < 2 or rows.table == REJECTS:
+            source = self._sources.latest
+            return source if source and not source.line.files and rows.table != REJECTS else None
+        names = {
+            batch.commits[turn].source for turn in np.unique(turns).tolist() if turn < len(batch.commits)
+        }
+        for source in (self._sources.open[name] for name in sorted(names)):
+            if not source.line.files and self._writers.setdefault(rows.table, source) is not source:
+                raise Failure(
+                    f"both {self._writers[rows.table].line.source} and {source.line.source} write the table {rows.table}.",
+                    "Load each with its own --prefix, or rename one's tables on the way.",
+                )
+        return self._writers.get(rows.table)
+
+    def _database(self, source: OpenSource | None) -> str | None:
+        is_certain = len(self._sources.open) == 1 or source in self._writers.values()
+        return source.line.source if source and is_certain and not source.line.files else None
+
+    def _times(self, all_rows: list[Rows], writers: list[OpenSource | None]) -> list[Indices]:
+        times: list[Indices] = [
+            np.full(len(rows), self.pending.began)
+            if rows.ts is None
+            else rows.ts.view(pa.int64()).fill_null(self.pending.began).to_numpy()
+            for rows in all_rows
+        ]
+        for source in self._sources.open.values():
+            if own := [index for index, writer in enumerate(writers) if writer is source]:
+                order = np.argsort(np.concatenate([all_rows[index].lines for index in own]), kind="stable")
+                merged = np.concatenate([times[index] for index in own])
+                merged[order] = source.raise_times(merged[order])
+                for index, raised in zip(
+                    own, np.split(merged, np.cumsum([len(all_rows[index]) for index in own])), strict=False
+                ):
+                    times[index] = raised
+        return times
+
+    def _truncate(self, name: str, line: Truncate, source: OpenSource | None) -> None:
+        ts = self.pending.began
+        if line.ts is not None:
+            ts = values.parse(pa.array([line.ts]), "timestamptz").view(pa.int64())[0].as_py()
+            if ts is None:
+                raise BadData(f"the _ts of a truncate of {name}, {line.ts!r}, is not an ISO 8601 time.")
+        if source and not source.line.files:
+            ts = int(source.raise_times(np.array([ts]))[0])
+        self._clear(name, ts, None if line.tx is None else str(line.tx), self._database(source))
+
+    def _clear_if_replacing(self, name: str) -> None:
+        if self._replaces and name not in self.pending.tables and name != REJECTS:
+            self.pending.truncate(name, 0, self._line_shift, self.pending.began)
+
+    def _clear(
+        self, name: str, ts: int | None = None, tx: str | None = None, source: str | None = None
+    ) -> None:
+        # Its own line has no number here, but the one after the last row's is free.
+        self._last_line += 1
+        self.pending.truncate(
+            name, self._seqs, self._last_line, self.pending.began if ts is None else ts, tx, source
+        )
+        self._has_loose_changes = True
+
+    def _has_changes_without_commit(self) -> bool:
+        return self._has_loose_changes or bool(
+            self._unfinished and (self._unfinished.rows or self._unfinished.rejects)
+        )
+
+    def _end_of_stream(self) -> None:
+        if self._has_commit_line:
+            self._commit()
+        if self._has_changes_without_commit():
+            self._folder.finish()
+            raise TryAgain(
+                "the stream ended inside a transaction, which was not stored; all before it was.",
+                "Run capture and load again: they go on from the last commit.",
+            )
+        self._start_afresh()
+
+    def _commit(self) -> None:
+        if not self.pending.tables and not self._has_commit_line:
+            return
+        pending, counted, seqs = self.pending, self._counted, self._seqs + self._has_loose_changes
+        self._start_afresh()
+        self._folder.committed(self._committer.commit(pending, seqs, lambda seq: self._sources.store()))
+        for reject in counted.first_rejects[: max(_SHOWN_REJECTS - self.outcome.rejected, 0)]:
+            self._on_reject(reject)
+        self.outcome.changes += counted.changes
+        self.outcome.rejected += counted.rejected

@@ -1,0 +1,136 @@
+"""Sweeping one era: which base files are worth rewriting, and rewriting them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from pathlib import Path
+
+from rtdw_cli.warehouse.era import Era, File
+from rtdw_cli.warehouse.folder import Warehouse, Written
+from rtdw_cli.warehouse.ranges import Ranges, below
+from rtdw_cli.warehouse.records import BASE, CLOSED, DELTA, REALTIME, Segment
+from rtdw_cli.warehouse.tiers import crowded
+from rtdw_cli.warehouse.writing import rows_in, write_segment
+
+WORTH_MERGING = 0.1  # changes to a base file, as a share of its rows
+_FILE_ROWS = 2_000_000
+_FILE_BYTES = 256 << 20  # in memory, where it is sorted
+_FAN_IN = 8
+_UNSORTED_PIECES = 4  # each piece scans the log, so past so many it is cheaper to sort it first
+_SAMPLES_A_PIECE = 200
+
+
+@dataclass
+class Rewrite:
+    added: list[Written] = field(default_factory=list)
+    removed: list[Segment] = field(default_factory=list)  # real-time segments go by their _seq instead
+
+
+class EraSweep:
+    def __init__(self, warehouse: Warehouse, era: Era, advance: Callable[[int], None]) -> None:
+        self._warehouse = warehouse
+        self._era = era
+        self._advance = advance
+        self._file_rows = min(_FILE_ROWS, rows_in(era, _FILE_BYTES))
+        self._rewrite = Rewrite()
+
+    def run(self) -> Rewrite:
+        era = self._era
+        self._warehouse.verify(segment for segment, _ in era.of_kind(REALTIME))
+        ranges, bases = self._slots()
+        counts = self._counts(ranges, era.of_kind(DELTA, REALTIME))
+        merged = [
+            bool(counts.get(slot))
+            and counts[slot] >= WORTH_MERGING * sum(segment.rows for segment, _ in files)
+            for slot, files in enumerate(bases)
+        ]
+        taken = []
+        for is_merged, group in groupby(range(len(bases)), key=merged.__getitem__):
+            if is_merged:
+                slots = list(group)
+                taken.append(ranges.within(slots[0], slots[-1]))
+                base = [file for slot in slots for file in bases[slot]]
+                self._merge(taken[-1], base, sum(counts[slot] for slot in slots))
+        # Deltas that lost rows to a merge are rewritten; the others stay, until there are many of a size.
+        spent = [
+            file
+            for file in era.of_kind(DELTA)
+            if taken and any(merged[slot] for slot in self._counts(ranges, [file]))
+        ]
+        spent += self._crowded([file for file in era.of_kind(DELTA) if file not in spent])
+        self._take(spent)
+        if sum(counts.values()) > sum(counts[slot] for slot in counts if merged[slot]):
+            rest = replace(
+                era,
+                files=[*spent, *era.of_kind(REALTIME)],
+                where=f"NOT ({' OR '.join(f'({each})' for each in taken) or 'false'})",
+            )
+            self._write(era, DELTA, rest.log())
+        if small := self._crowded(
+            [file for file in era.of_kind(CLOSED) if file[0].rows < self._file_rows // _FAN_IN]
+        ):
+            self._take(small)
+            self._write(era, CLOSED, era.scan(small, CLOSED))
+        return self._rewrite
+
+    def _slots(self) -> tuple[Ranges, list[list[File]]]:
+        if self._era.slots is None:  # the key's type has changed its order, so all must be sorted anew
+            return Ranges(self._era.key, []), [self._era.of_kind(BASE)]
+        ranges, files = self._era.slots
+        if files and files[-1][0].rows < self._file_rows // 2:  # new keys go on filling the last file
+            return ranges._replace(cuts=ranges.cuts[:-1]), [[file] for file in files]
+        return ranges, [*([file] for file in files), []]
+
+    def _counts(self, ranges: Ranges, files: list[File]) -> dict[int, int]:
+        query = f"SELECT {ranges.slot()} AS slot, count(*) FROM {self._era.scan(files, DELTA)} GROUP BY slot"
+        return dict(self._era.connection.execute(query).fetchall())
+
+    def _crowded(self, files: list[File]) -> list[File]:
+        chosen = {
+            segment.id for tier in crowded((segment for segment, _ in files), _FAN_IN) for segment in tier
+        }
+        return [file for file in files if file[0].id in chosen]
+
+    def _merge(self, within: str, base: list[File], changes: int) -> None:
+        """Replace the base files of a key range with new ones that have its changes."""
+        self._take(base)
+        era = replace(self._era, files=[*base, *self._era.of_kind(DELTA, REALTIME, CLOSED)], where=within)
+        count = math.ceil((changes + sum(segment.rows for segment, _ in base)) / self._file_rows)
+        by_key = None
+        if count > _UNSORTED_PIECES and changes > self._file_rows and not era.is_bag:
+            by_key = write_segment(self._warehouse, era, DELTA, era.log(), order=era.keys)
+            assert by_key and isinstance(by_key.contents, Path)
+            era = era.only([*base, *era.of_kind(CLOSED), (by_key.segment, by_key.contents)])
+        pieces = _even_pieces(era, count)
+        for index in range(len(pieces.cuts) + 1):
+            piece = replace(era, where=f"{within} AND {pieces.within(index, index)}")
+            versions = piece.unmerged_versions()
+            current = f"(FROM {versions} WHERE _end_seq IS NULL)" if era.table.disordered else piece.present()
+            self._write(self._era, BASE, current, order=None if era.is_bag else era.keys)
+            self._write(self._era, CLOSED, f"(FROM {versions} WHERE _end_seq IS NOT NULL)")
+            self._advance(changes // (len(pieces.cuts) + 1))
+        if by_key:
+            Path(str(by_key.contents)).unlink()
+
+    def _take(self, files: list[File]) -> None:
+        self._warehouse.verify(segment for segment, _ in files)
+        self._rewrite.removed += [segment for segment, _ in files]
+
+    def _write(self, era: Era, kind: str, relation: str, order: str | None = None) -> None:
+        if written := write_segment(self._warehouse, era, kind, relation, order):
+            self._rewrite.added.append(self._warehouse.seal(written))
+
+
+def _even_pieces(era: Era, count: int) -> Ranges:
+    """Cuts that share the era's keys out about evenly, from a sample."""
+    if count < 2:
+        return Ranges(era.key, [])
+    keys = f"(SELECT {era.keys} FROM {era.log()} UNION ALL SELECT {era.keys} FROM {era.scan(era.of_kind(BASE), BASE)})"
+    sample = era.connection.execute(f"""
+        SELECT {", ".join(f"{name}::VARCHAR" for name in era.key)}
+        FROM (FROM {keys} USING SAMPLE {count * _SAMPLES_A_PIECE} ROWS) AS sampled
+        ORDER BY {", ".join(f"sampled.{name}" for name in era.key)}
+    """).fetchall()
+    cuts = dict.fromkeys(sample[len(sample) * index // count] for index in range(1, count))
+    return Ranges(era.key, [below(era.key, era.key_from_text(cut)) for cut in cuts])

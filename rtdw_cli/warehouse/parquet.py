@@ -1,0 +1,29 @@
+"""Writing real-time segments: Parquet, but tuned for speed rather than size."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+ROW_GROUP_ROWS = 122_880
+_STAMPS = ("_seq", "_ord", "_ts")
+
+
+def open_writer(target: Path | pa.NativeFile, schema: pa.Schema, key: list[str]) -> pq.ParquetWriter:
+    return pq.ParquetWriter(
+        target,
+        schema,
+        compression="lz4",
+        use_dictionary=False,
+        column_encoding=dict.fromkeys(_STAMPS, "DELTA_BINARY_PACKED"),
+        write_statistics=["_seq", "_ord", *key[:1]],
+        store_schema=False,
+        store_decimal_as_integer=True,
+    )
+
+
+def to_bytes(rows: pa.Table, key: list[str]) -> bytes:
+    sink = pa.BufferOutputStream()
+    with open_writer(sink, rows.schema, key) as writer:
+        writer.write_table(rows, ROW_GROUP_ROWS)
+    return bytes(sink.getvalue().to_pybytes())

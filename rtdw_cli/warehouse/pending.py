@@ -1,0 +1,227 @@
+"""Changes that are not committed yet. They spill to disk, so a transaction may be of any size."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from rtdw_cli.stream import types
+from rtdw_cli.stream.arrays import Indices, mask
+from rtdw_cli.stream.events import Rows
+from rtdw_cli.stream.shape import Shape
+from rtdw_cli.warehouse import parquet
+from rtdw_cli.warehouse.log_rows import file_names, log_rows
+
+_MEMORY_BYTES = 24 << 20
+_PART_ROWS = 2_000_000
+_OPEN_FILES = 64
+
+
+class Part:
+    """Log rows of one shape, which become one segment. With no rows, it only declares the shape."""
+
+    def __init__(self, shape: Shape, has_unchanged: bool = False) -> None:
+        self.shape = shape
+        self.names = file_names(shape)
+        self.has_unchanged = has_unchanged
+        self.rows = self.deletes = self.buffered_bytes = 0
+        self.first_seq = self.last_seq = 0
+        self.is_finished = False
+        self._buffer: list[pa.Table] = []
+        self._path: Path | None = None
+        self._writer: pq.ParquetWriter | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._writer is not None
+
+    def file_type(self, name: str) -> str:
+        held = types.stored_as(self.shape.columns[name].type)
+        return types.TEXT if held == "uuid" else held
+
+    def append(self, rows: pa.Table, first_seq: int, last_seq: int) -> None:
+        if self.has_unchanged and "_unchanged" not in rows.column_names:
+            rows = rows.append_column("_unchanged", pa.nulls(len(rows), pa.list_(pa.string())))
+        self.first_seq, self.last_seq = self.first_seq if self.rows else first_seq, last_seq
+        self.rows += len(rows)
+        self.deletes += pc.sum(rows["_deleted"]).as_py()
+        self.buffered_bytes += rows.get_total_buffer_size()
+        self._buffer.append(rows)
+
+    def spill(self, new_file: Callable[[], Path]) -> None:
+        if not self._buffer:
+            return
+        rows = self._take_buffer()
+        if self._writer is None:
+            self._path = new_file()
+            self._writer = parquet.open_writer(self._path, rows.schema, self._key)
+        self._writer.write_table(rows, parquet.ROW_GROUP_ROWS)
+
+    def finish(self, new_file: Callable[[], Path]) -> Path | bytes:
+        """The part as Parquet. No more rows may be added."""
+        self.is_finished = True
+        if self._path is None:
+            return parquet.to_bytes(self._take_buffer(), self._key)
+        self.spill(new_file)
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None
+        return self._path
+
+    def discard(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+        if self._path is not None:
+            self._path.unlink(missing_ok=True)
+
+    @property
+    def _key(self) -> list[str]:
+        return [self.names[name] for name in self.shape.key]
+
+    def _take_buffer(self) -> pa.Table:
+        rows, self._buffer, self.buffered_bytes = pa.concat_tables(self._buffer), [], 0
+        return rows
+
+
+@dataclass
+class Replacement:
+    """A truncate, and the rows that follow it in its transaction."""
+
+    seq: int
+    ord: int
+    ts: int
+    tx: str | None
+    parts: list[Part] = field(default_factory=list)
+    is_open: bool = True
+
+
+@dataclass
+class PendingTable:
+    steps: list[Part | Replacement] = field(default_factory=list)
+    source: str | None = None  # the database that sent the changes
+    first_ts: int | None = None
+    last_ts: int | None = None
+    disordered: bool = False
+
+    @property
+    def parts(self) -> list[Part]:
+        return [
+            part for step in self.steps for part in (step.parts if isinstance(step, Replacement) else [step])
+        ]
+
+    @property
+    def replacement(self) -> Replacement | None:
+        last = self.steps[-1] if self.steps else None
+        return last if isinstance(last, Replacement) and last.is_open else None
+
+    def note_times(self, times: Indices) -> None:
+        previous = times[0] if self.last_ts is None else self.last_ts
+        self.disordered |= bool(times[0] < previous or (times[1:] < times[:-1]).any())
+        self.first_ts = int(times[0]) if self.first_ts is None else self.first_ts
+        self.last_ts = int(max(previous, times.max()))
+
+
+class Pending:
+    """Here a `_seq` counts from 0, and an `_ord` comes from the line number; the commit shifts both."""
+
+    def __init__(self, new_file: Callable[[], Path]) -> None:
+        self.tables: dict[str, PendingTable] = {}
+        self.first_ord: int | None = None
+        self.next_ord = 0
+        self._new_file = new_file
+        self._buffering: set[Part] = set()
+        self._buffered_bytes = 0
+        self._began: int | None = None
+
+    @property
+    def began(self) -> int:
+        """When the first change came, in microseconds: the `_ts` of any row that has none."""
+        self._began = self._began or time.time_ns() // 1000
+        return self._began
+
+    def declare(self, name: str, shape: Shape, source: str | None = None) -> None:
+        self._part(self._table(name, source), shape, has_unchanged=False)
+
+    def truncate(
+        self, name: str, seq: int, line: int, ts: int, tx: str | None = None, source: str | None = None
+    ) -> None:
+        table = self._table(name, source)
+        table.note_times(np.array([ts]))
+        replacement = Replacement(seq, int(self._ords(np.array([line]))[0]), ts, tx)
+        # A shape that was declared just before is that of the new contents.
+        declared = table.replacement.parts if table.replacement else table.steps
+        while declared and isinstance(last := declared[-1], Part) and not last.rows:
+            replacement.parts.insert(0, last)
+            declared.pop()
+        table.steps.append(replacement)
+
+    def add(self, rows: Rows, seqs: Indices, times: Indices, source: str | None = None) -> None:
+        table = self._table(rows.table, source)
+        if replacement := table.replacement:
+            outside = seqs != replacement.seq
+            if replacement.tx is not None and rows.tx is not None:
+                outside |= mask(pc.not_equal(rows.tx.cast(pa.string()), replacement.tx))
+            if outside.any():
+                inside = np.arange(len(rows)) < outside.argmax()
+                if inside.any():
+                    self.add(rows.where(inside), seqs[inside], times[inside], source)
+                replacement.is_open = False
+                rows, seqs, times = rows.where(~inside), seqs[~inside], times[~inside]
+        table.note_times(times)
+        part = self._part(table, rows.shape, rows.unchanged is not None and bool(rows.shape.key))
+        self._buffered_bytes -= part.buffered_bytes
+        part.append(
+            log_rows(rows, part.names, seqs, self._ords(rows.lines), times), int(seqs[0]), int(seqs[-1])
+        )
+        self._buffered_bytes += part.buffered_bytes
+        self._buffering.add(part)
+        if self._buffered_bytes > _MEMORY_BYTES:
+            self._spill()
+
+    def discard(self) -> None:
+        for table in self.tables.values():
+            for part in table.parts:
+                part.discard()
+
+    def _table(self, name: str, source: str | None) -> PendingTable:
+        table = self.tables.setdefault(name, PendingTable())
+        table.source = table.source or source
+        return table
+
+    def _ords(self, lines: Indices) -> Indices:
+        ords = 2 * lines + 1
+        self.first_ord = min(
+            int(ords[0]) - 1, self.next_ord + int(ords[0]) if self.first_ord is None else self.first_ord
+        )
+        self.next_ord = max(self.next_ord, int(ords[-1]) + 1)
+        return ords
+
+    def _part(self, table: PendingTable, shape: Shape, has_unchanged: bool) -> Part:
+        steps = table.replacement.parts if table.replacement else table.steps
+        last = steps[-1] if steps else None
+        if (
+            isinstance(last, Part)
+            and not last.is_finished
+            and last.rows < _PART_ROWS
+            and last.has_unchanged >= has_unchanged
+        ):
+            if last.shape is shape or last.shape == shape:
+                return last
+        steps.append(part := Part(shape, has_unchanged))
+        return part
+
+    def _spill(self) -> None:
+        """Write out the fullest parts. The others wait, so that their row groups are not tiny."""
+        by_size = sorted(self._buffering, key=lambda part: part.buffered_bytes)
+        while self._buffered_bytes > _MEMORY_BYTES // 2:
+            part = by_size.pop()
+            self._buffered_bytes -= part.buffered_bytes
+            part.spill(self._new_file)
+            if part.rows >= _PART_ROWS or sum(each.is_open for each in self._buffering) > _OPEN_FILES:
+                part.finish(self._new_file)
+                self._buffering.remove(part)

@@ -1,0 +1,139 @@
+"""What the catalog keeps. docs/warehouse.md describes the format."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from rtdw_cli.stream.shape import Column, Reference, Shape, distinct_names
+
+# The kinds of segment. The first two are the log: changes, in no order but that of their `_ord`.
+REALTIME = "realtime"
+DELTA = "delta"  # swept, but not yet merged into the base
+BASE = "base"  # one version a key, in files whose key ranges are disjoint
+CLOSED = "closed"  # versions that have ended
+
+# Names that no user's column may have in a file. DuckDB's scans supply `file_index`.
+BOOKKEEPING = (
+    *("_seq", "_ord", "_ts", "_deleted", "_row", "_unchanged"),
+    *("_end_seq", "_end_ord", "_end_ts", "_end_op", "file_index"),
+)
+REJECTS = "rtdw.rejects"  # read as `rejects`
+REJECT_COLUMNS = {
+    "id": "uuid",
+    "table_name": "varchar",
+    "place": "varchar",
+    "reason": "varchar",
+    "line": "varchar",
+    "bytes": "blob",
+    "rejected_at": "timestamptz",
+}
+
+
+class StoredColumn(NamedTuple):
+    id: int
+    name: str  # in the stream
+    label: str  # in SQL, which can't tell `Id` from `id`
+    type: str
+    declared: bool
+    past_double: bool
+    added: int  # at this _seq
+    dropped: int | None = None
+
+    @property
+    def alias(self) -> str:
+        """Its name in our own SQL."""
+        return f"c{self.id}"
+
+    @property
+    def in_stream(self) -> Column:
+        return Column(self.type, self.declared, self.past_double)
+
+
+class Table(NamedTuple):
+    name: str
+    label: str = ""
+    id: int = 0
+    swept_seq: int = 0  # the static partition has every change up to here
+    last_seq: int = 0
+    columns: tuple[StoredColumn, ...] = ()  # the dropped ones too, for history
+    # Column ids, for each era. A new key starts an era, and every row of the last one is deleted.
+    keys: tuple[tuple[int, ...], ...] = ()
+    references: tuple[Reference, ...] = ()
+    owner: str | None = None  # the database that it mirrors
+    next_ord: int = 0
+    last_ts: int | None = None  # the highest, in microseconds
+    disordered: bool = False  # some _ts has been lower than an earlier one
+    changes: int = 0  # ever stored
+
+    @property
+    def live_columns(self) -> list[StoredColumn]:
+        return [column for column in self.columns if column.dropped is None]
+
+    @property
+    def key_columns(self) -> list[StoredColumn]:
+        return [self.column(id_) for id_ in self.keys[-1]] if self.keys else []
+
+    @property
+    def shape(self) -> Shape:
+        columns = {column.name: column.in_stream for column in self.live_columns}
+        return Shape(columns, tuple(column.name for column in self.key_columns), self.references)
+
+    def column(self, id_: int) -> StoredColumn:
+        return next(column for column in self.columns if column.id == id_)
+
+
+class Segment(NamedTuple):
+    """An immutable piece of Parquet: a file or, if small and in the real-time partition, a blob in the catalog."""
+
+    table_id: int
+    era: int
+    kind: str
+    layout: str  # see `layout_of`
+    rows: int
+    deletes: int
+    first_seq: int  # of the changes in it, ends of versions included
+    last_seq: int
+    # A loader writes before it knows its place, so these are added to `_seq` and `_ord` when read.
+    seq_shift: int = 0
+    ord_shift: int = 0
+    bounds: str | None = None  # of a base file: its lowest and highest key, as JSON lists of text
+    size: int = 0
+    checksum: int = 0  # CRC-32
+    file: str | None = None
+    id: int = 0
+
+
+class SourceRecord(NamedTuple):
+    name: str
+    position: str | None = None
+    state: dict[str, Any] = {}
+    token: str | None = None  # of the latest open line
+    gauges: dict[str, float] = {}
+    source_ts: str | None = None  # of the latest commit line
+    stored_at: float | None = None  # when that was stored, in Unix seconds
+    last_ts: int | None = None  # the highest of its rows, in microseconds
+
+
+class Frozen(NamedTuple):
+    """A named point in the past: what was known at `seq`, and of that, what was true at `time`."""
+
+    seq: int
+    time: int | None = None  # in microseconds
+
+
+def layout_of(columns: Iterable[tuple[StoredColumn, str]]) -> tuple[str, list[str]]:
+    """For columns and their types in a file: the segment's layout, and their names in the file."""
+    pairs = list(columns)
+    names = distinct_names((column.label for column, _ in pairs), BOOKKEEPING)
+    return write_layout(
+        (column.id, name, type_) for (column, type_), name in zip(pairs, names, strict=True)
+    ), names
+
+
+def write_layout(entries: Iterable[tuple[int, str, str]]) -> str:
+    return json.dumps(list(entries), separators=(",", ":"))
+
+
+def read_layout(layout: str) -> dict[int, tuple[str, str]]:
+    """By column id, its name and type in the file."""
+    return {id_: (name, type_) for id_, name, type_ in json.loads(layout)}

@@ -1,0 +1,129 @@
+"""The changes that depend on what is stored: unchanged values, deletes from a bag, and truncates.
+
+They are settled before the commit, so that the log holds only whole rows and deletes by key.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rtdw_cli.errors import BadData
+from rtdw_cli.sql.quoting import union
+from rtdw_cli.stream import types
+from rtdw_cli.stream.arrays import mask, whole
+from rtdw_cli.stream.table_reader import lists_name
+from rtdw_cli.warehouse.era import Era, File, converted
+from rtdw_cli.warehouse.records import DELTA, REALTIME, StoredColumn
+
+
+def fill_unchanged(era: Era, part: File, required: bool) -> str:
+    """The part's log rows, with each unchanged value taken from the last version that was sent one."""
+    changes = era.scan([part], REALTIME, extra=", file._unchanged")
+    stored = f"(FROM {era.near(changes).present()} SEMI JOIN {changes} USING ({era.keys}))"
+    events = era.connection.execute(f"""
+        SELECT _ord, _deleted, _unchanged, lag(_ord, 1, -1) OVER (PARTITION BY {era.keys} ORDER BY _ord) AS previous
+        FROM (
+            SELECT {era.keys}, _ord, _deleted, _unchanged FROM {changes}
+            UNION ALL SELECT {era.keys}, _ord, false, NULL FROM {stored}
+        ) ORDER BY _ord
+    """).to_arrow_table()
+    ords, deleted, unchanged = (
+        events["_ord"].to_numpy(),
+        mask(events["_deleted"]),
+        whole(events["_unchanged"]),
+    )
+    nowhere = len(ords)
+    previous = np.where(
+        events["previous"].to_numpy() < 0, nowhere, np.searchsorted(ords, events["previous"].to_numpy())
+    )
+    moved = np.flatnonzero(ords % 2 == 0) + 1  # these had another key, whose delete comes just before
+    previous[moved] = previous[moved - 1]
+    previous[np.append(deleted, True)[previous]] = nowhere
+
+    listed = set(pc.unique(unchanged.flatten()).to_pylist())
+    columns = [each for each in era.table.live_columns if each.name in listed and each.alias not in era.key]
+    donors = {"_ord": pa.array(ords)}
+    for column in columns:
+        keeps = lists_name(unchanged, column.name) & ~deleted
+        donor = np.append(np.where(keeps, previous, np.arange(nowhere)), nowhere)
+        while ((further := donor[donor]) != donor).any():
+            donor = further
+        if required and (donor[:-1] == nowhere).any():
+            raise BadData(
+                f"a change leaves {era.table.name}.{column.name} as it was, but the warehouse lacks that row.",
+                "To bring the table level with its source: rtdw-capture --resync",
+            )
+        donors[f"{column.alias}_from"] = pa.array(np.append(ords, -1)[donor[:-1]], mask=~keeps)
+    era.connection.from_arrow(pa.table(donors).__arrow_c_stream__()).query(
+        "arrived", "CREATE OR REPLACE TEMP TABLE donors AS FROM arrived"
+    )
+
+    versions = union([f"SELECT {era.columns} FROM {changes}", f"FROM {stored}"])
+    joins = "".join(
+        f" LEFT JOIN (SELECT _ord AS {name}_from, {name} AS {name}_kept FROM {versions}"
+        f" WHERE _ord IN (SELECT {name}_from FROM donors)) USING ({name}_from)"
+        for name in (column.alias for column in columns)
+    )
+    kept = {column.alias for column in columns}
+    fields = (
+        f"if({name}_from IS NULL, {name}, {name}_kept) AS {name}" if name in kept else name
+        for name in era.columns.split(", ")
+    )
+    return f"(SELECT {', '.join(fields)}, _deleted FROM {changes} JOIN donors USING (_ord){joins})"
+
+
+def match_bag_deletes(era: Era, part: File) -> str:
+    """The part's log rows, with each delete aimed at the oldest equal row that is still there, or left out."""
+    changes = era.scan([part], REALTIME)
+    aliases = [column.alias for column in era.table.live_columns]
+    everything = union([f"SELECT *, false AS _deleted FROM {era.present()}", f"FROM {changes}"])
+    return f"""(
+        WITH wanted AS MATERIALIZED (
+            SELECT *, row_number() OVER () AS value FROM (SELECT DISTINCT {", ".join(aliases)} FROM {changes} WHERE _deleted)
+        ), balances AS (
+            SELECT value, _seq, _ord, _ts, _deleted,
+                sum(if(_deleted, -1, 1)) OVER (PARTITION BY value ORDER BY _ord) AS balance
+            FROM {everything} AS one JOIN wanted AS other ON {_equal(aliases)}
+        ), effective AS (
+            -- A delete finds nothing when it takes the balance to a new low, below zero.
+            FROM balances QUALIFY balance >= least(0, min(balance) OVER (
+                PARTITION BY value ORDER BY _ord ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
+            ))
+        ), turns AS MATERIALIZED (
+            SELECT *, row_number() OVER (PARTITION BY value, _deleted ORDER BY _ord) AS turn FROM effective
+        )
+        FROM {changes} WHERE NOT _deleted
+        UNION ALL BY NAME
+        SELECT deletes._seq, deletes._ord, deletes._ts, inserts._ord AS _row, true AS _deleted
+        FROM turns AS deletes JOIN turns AS inserts USING (value, turn) WHERE deletes._deleted AND NOT inserts._deleted
+    )"""
+
+
+def difference(era: Era, contents: Sequence[File], seq: int, ord_: int, ts: int) -> str:
+    """The log rows that turn the era's rows into those of `contents`; the deletes get the given stamps."""
+    old, new = era.present(), era.only(contents).present()
+    aliases = [column.alias for column in era.table.live_columns]
+    return f"""(
+        SELECT *, false AS _deleted FROM {new} AS one ANTI JOIN {old} AS other ON {_equal(aliases)}
+        UNION ALL BY NAME
+        SELECT {era.keys}, {seq}::BIGINT AS _seq, {ord_}::BIGINT AS _ord, make_timestamptz({ts}) AS _ts, true AS _deleted
+        FROM {old} ANTI JOIN {new} USING ({era.keys})
+    )"""
+
+
+def fits(eras: Sequence[Era], column: StoredColumn, type_: str) -> bool:
+    """Whether all that the column has held survives the trip to another type and back."""
+    held, value = types.stored_as(column.type), column.alias
+    there = f"CAST({value}::JSON AS {type_})" if types.is_nested(type_) else converted(value, held, type_)
+    back = value if types.stored_as(type_) == types.TEXT else converted(there, type_, held)
+    lost = f"{value} IS NOT NULL AND (TRY({there}) IS NULL OR TRY({back}) IS DISTINCT FROM {value})"
+    scans = (era.scan([file], DELTA) for era in eras for file in era.files)
+    return not any(
+        eras[0].connection.execute(f"SELECT 1 FROM {scan} WHERE {lost} LIMIT 1").fetchall() for scan in scans
+    )
+
+
+def _equal(aliases: Sequence[str]) -> str:
+    return " AND ".join(f"one.{alias} IS NOT DISTINCT FROM other.{alias}" for alias in aliases)

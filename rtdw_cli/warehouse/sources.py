@@ -1,0 +1,89 @@
+"""The sources of one load: their positions, their clocks, and the tables that each writes."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rtdw_cli.errors import BadData, Failure, TryAgain
+from rtdw_cli.stream.arrays import Indices
+from rtdw_cli.stream.events import Commit, Open
+from rtdw_cli.warehouse.catalog import Catalog
+from rtdw_cli.warehouse.records import SourceRecord
+
+
+@dataclass
+class OpenSource:
+    line: Open
+    expected: str | None  # the stored position, if no one else has moved it
+    record: SourceRecord  # as the next commit will store it
+    is_moved: bool = False
+
+    def raise_times(self, times: Indices) -> Indices:
+        """The times of its next rows, raised wherever they would run backwards."""
+        raised = np.maximum.accumulate(times)
+        if self.record.last_ts is not None:
+            raised = np.maximum(raised, self.record.last_ts)
+        self.record = self.record._replace(last_ts=int(raised[-1]))
+        return raised
+
+
+class Sources:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self.open: dict[str, OpenSource] = {}
+        self.latest: OpenSource | None = None
+
+    def begin(self, line: Open) -> None:
+        with self._catalog.transaction():
+            record = self._catalog.source(line.source)
+            _check_position(record, line.after)
+            if line.token:
+                self._catalog.save_source(record._replace(token=line.token))
+        self.latest = self.open[line.source] = OpenSource(line, line.after, record)
+
+    def reach(self, commits: list[Commit]) -> None:
+        for commit in commits:
+            if commit.source not in self.open:
+                raise BadData(f"a commit of {commit.source} follows no open line of that source.")
+            if commit.state is not None or commit.gauges is not None:
+                source = self.open[commit.source]
+                state = source.record.state if commit.state is None else commit.state
+                source.record = source.record._replace(
+                    state=state, gauges=source.record.gauges | (commit.gauges or {})
+                )
+        for name, commit in {commit.source: commit for commit in commits}.items():
+            source = self.open[name]
+            source.record = source.record._replace(position=commit.position, source_ts=commit.ts)
+            source.is_moved = True
+
+    def store(self) -> None:
+        """In the commit's transaction, swap each position, provided that it is still the one we left."""
+        for name, source in self.open.items():
+            if source.is_moved:
+                stored = self._catalog.source(name)
+                _check_position(stored, source.expected)
+                self._catalog.save_source(source.record._replace(token=stored.token, stored_at=time.time()))
+                source.expected, source.is_moved = source.record.position, False
+
+
+def check_warehouse(line: Open, folder: Path) -> None:
+    """Capture that asks one warehouse for its position, and feeds another, would never be acknowledged."""
+    if line.warehouse is None or Path(line.warehouse) == folder.resolve():
+        return
+    if line.warehouse_id is None or not Catalog.exists(folder) or Catalog(folder).id != line.warehouse_id:
+        raise Failure(
+            f"capture and load are on different warehouses: {line.warehouse} and {folder.absolute()}.",
+            "Give both the same -w DIR, or set RTDW_WAREHOUSE.",
+        )
+
+
+def _check_position(stored: SourceRecord, expected: str | None) -> None:
+    if stored.position != expected:
+        raise TryAgain(
+            f"this stream of {stored.name} continues from {expected or 'nothing'}, but the warehouse is at "
+            f"{stored.position or 'nothing'}; the rest of it was not stored.",
+            "Another loader may have taken these changes, or capture may be reading a different warehouse.\n"
+            "Run capture and load again, with the same -w.",
+        )

@@ -1,0 +1,58 @@
+"""Writing a relation of an era as a segment."""
+
+import json
+
+from rtdw_cli.sql.quoting import identifier, literal
+from rtdw_cli.stream import types
+from rtdw_cli.warehouse.era import ENDS, STAMPS, Era
+from rtdw_cli.warehouse.folder import Warehouse, Written
+from rtdw_cli.warehouse.records import BASE, CLOSED, DELTA, REALTIME, Segment, layout_of
+
+_ROW_GROUP_BYTES = 32 << 20
+_ROW_GROUP_ROWS = 122_880
+
+
+def write_segment(
+    warehouse: Warehouse, era: Era, kind: str, relation: str, order: str | None = None
+) -> Written | None:
+    """None if the relation is empty."""
+    columns = [column for column in era.table.columns if column.type != types.UNKNOWN]
+    layout, names = layout_of((column, types.stored_as(column.type)) for column in columns)
+    fields = [f"{column.alias} AS {identifier(name)}" for column, name in zip(columns, names, strict=True)]
+    fields += [*STAMPS, *(["_row"] if era.is_bag else []), *{BASE: [], CLOSED: ENDS}.get(kind, ["_deleted"])]
+    # Sorted below the renaming, since a user's column may be called c1.
+    rows = f"(FROM {relation} ORDER BY {order})" if order else relation
+    path = warehouse.new_file()
+    options = f"FORMAT parquet, ROW_GROUP_SIZE {min(_ROW_GROUP_ROWS, rows_in(era, _ROW_GROUP_BYTES))}"
+    [(count,)] = era.connection.execute(
+        f"COPY (SELECT {', '.join(fields)} FROM {rows}) TO {literal(str(path))} ({options})"
+    ).fetchall()
+    if not count:
+        path.unlink()
+        return None
+    segment = Segment(era.table.id, era.number, kind, layout, count, deletes=0, first_seq=0, last_seq=0)
+    scan = Era(era.connection, era.table._replace(swept_seq=-1), era.number, []).scan([(segment, path)], kind)
+    deletes = "count(*) FILTER (_deleted)" if kind in (REALTIME, DELTA) else "0"
+    last = "_end_seq" if kind == CLOSED else "_seq"
+    [(deleted, first_seq, last_seq)] = era.connection.execute(
+        f"SELECT {deletes}, min(_seq), max({last}) FROM {scan}"
+    ).fetchall()
+    segment = segment._replace(deletes=deleted, first_seq=first_seq, last_seq=last_seq)
+    if kind == BASE:
+        as_text = ", ".join(f"{name}::VARCHAR" for name in era.key)
+        ends = (
+            f"SELECT {as_text} FROM (SELECT {era.keys} FROM {scan} ORDER BY ALL {way} LIMIT 1)"
+            for way in ("ASC", "DESC")
+        )
+        segment = segment._replace(
+            bounds=json.dumps([era.connection.execute(end).fetchone() for end in ends])
+        )
+    return Written(segment, path)
+
+
+def rows_in(era: Era, size: int) -> int:
+    """About how many of the era's rows take so many bytes in memory."""
+    rows = sum(segment.rows for segment, _ in era.files)
+    compressed = sum(segment.size for segment, _ in era.files)
+    row_bytes = max(2 * compressed // max(rows, 1), 12 * len(era.table.columns), 1)
+    return max(size // row_bytes, 1)
