@@ -1,0 +1,150 @@
+"""Following the log: commits out, acknowledgements back, and a snapshot of each table that needs one."""
+
+import time
+
+from msgspec.structs import replace
+
+from rtdw_cli.sources.postgres import pgoutput
+from rtdw_cli.sources.postgres.generated import Generator
+from rtdw_cli.sources.postgres.log import Log
+from rtdw_cli.sources.postgres.output import Output
+from rtdw_cli.sources.postgres.position import State, parse_lsn
+from rtdw_cli.sources.postgres.relay import Relay
+from rtdw_cli.sources.postgres.server import Connection, Server
+from rtdw_cli.sources.postgres.slots import find_slot, temporary_name
+from rtdw_cli.sources.postgres.snapshot import NOW, open_snapshot
+from rtdw_cli.sources.postgres.tracker import Tracker
+
+_CHORE_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 3.0
+_ASK_SECONDS = 0.05
+_STORING_SECONDS = 1.0
+_REVIEW_SHARE = 0.01  # of the time, at most, so that a catalog of thousands of tables is read less often
+
+
+class Follower:
+    def __init__(
+        self,
+        server: Server,
+        db: Connection,
+        log: Log,
+        slot: str,
+        tracker: Tracker,
+        output: Output,
+        state: State,
+    ) -> None:
+        self._server, self._db, self._log, self._slot = server, db, log, slot
+        self._tracker, self._output, self._state = tracker, output, state
+        self._relay = Relay(tracker, Generator(db, output.pause), output.writer)
+        found = find_slot(db, slot)
+        self._released = found.confirmed if found else 0
+        self._chores_at = self._review_at = self._heartbeat_at = 0.0
+        self._reviewed: list[int] = []  # the log's end at the last two reviews
+
+    def follow(self) -> None:
+        while True:
+            self._send_due()
+            self._step(None)
+
+    def catch_up(self) -> None:
+        """Send what has been committed by now."""
+        self._release()
+        self._review()
+        end = self._present()
+        while not self._tracker.due and not self._log.has_reached(end):
+            self._step(end)
+        self._review()
+        self._send_due()
+        self._heartbeat()
+        self._output.await_storing(_STORING_SECONDS)
+        self._release()
+
+    def _present(self) -> int:
+        [(inserted, flushed)] = self._db.execute(
+            "SELECT pg_current_wal_insert_lsn()::text, pg_current_wal_flush_lsn()::text"
+        )
+        if inserted != flushed:
+            # Only flushed log is sent, and nothing but a commit is sure to flush it soon.
+            self._db.execute("SELECT pg_current_xact_id()")
+        return parse_lsn(inserted)
+
+    def _step(self, upto: int | None) -> None:
+        """Pass on one block of the log, or wait a little for one."""
+        log, tracker = self._log, self._tracker
+        if time.monotonic() >= self._chores_at:
+            self._chores()
+        seconds = self._chores_at - time.monotonic() if upto is None else _ASK_SECONDS
+        messages = log.read(seconds, upto)
+        if not len(messages):
+            if upto is not None:
+                log.ask()
+            return
+        if len(
+            messages.find(pgoutput.RELATION)
+        ):  # it comes before a table's first change after any migration
+            self._review()
+        batch = self._relay.decode(messages)
+        commits = messages.find(pgoutput.COMMIT)
+        breaks = messages.find(pgoutput.RELATION, pgoutput.TRUNCATE)
+        if len(commits) and not tracker.due and not (len(breaks) and breaks[-1] > commits[-1]):
+            assert log.position.witness
+            time_ = log.position.witness.microseconds
+            self._output.commit(log.position, self._new_state(), time_, within=(batch, int(commits[-1])))
+        else:
+            self._output.writer.batch(batch)
+
+    def _send_due(self) -> None:
+        """Snapshot the tables that need it, in one commit with the others' changes up to there."""
+        while self._tracker.due:
+            with (
+                self._server.connect(replication=True) as link,
+                open_snapshot(self._server, link, temporary_name()) as snapshot,
+            ):
+                link.close()  # its slot was only a way to learn the snapshot's place in the log
+                while not self._log.has_reached(snapshot.lsn):
+                    self._step(snapshot.lsn)
+                if self._tracker.send_due(snapshot, self._output.writer, self._output.pause):
+                    self._output.commit(self._log.position, self._new_state(), snapshot.microseconds)
+            self._review()
+
+    def _chores(self) -> None:
+        now = time.monotonic()
+        self._chores_at = now + _CHORE_SECONDS
+        self._release()
+        # A commit is in the log a moment before it shows in the catalog, so each end is reviewed twice.
+        if now >= self._review_at and self._reviewed != [self._log.position.lsn] * 2:
+            self._review()
+        if now >= self._heartbeat_at and not self._tracker.due and not self._log.in_transaction:
+            self._heartbeat()
+
+    def _review(self) -> None:
+        started = time.monotonic()
+        self._tracker.review()
+        self._review_at = started + min((time.monotonic() - started) / _REVIEW_SHARE, 30)
+        self._reviewed = [*self._reviewed[-1:], self._log.position.lsn]
+
+    def _heartbeat(self) -> None:
+        self._heartbeat_at = time.monotonic() + _HEARTBEAT_SECONDS
+        slot = find_slot(self._db, self._slot)
+        gauges = {"held_bytes": float(slot.held_bytes)} if slot else None
+        [(now, end)] = self._db.execute(f"SELECT {NOW}, pg_current_wal_flush_lsn()::text")
+        position = self._log.position
+        is_behind = position.witness and position.lsn < parse_lsn(end) and self._log.is_behind
+        time_ = position.witness.microseconds if position.witness and is_behind else now
+        self._output.commit(position, self._new_state(), time_, gauges)
+
+    def _release(self) -> None:
+        """Let go of the log that the warehouse has, or, if the slot is temporary, all that has been read."""
+        safe = self._output.stored_lsn() if self._state.slot else self._log.position.lsn
+        self._released = max(self._released, safe)
+        self._log.release(self._released)
+
+    def _new_state(self) -> State:
+        """The state for a commit. A change of foreign keys needs no snapshot, so it is declared here."""
+        tables = self._tracker.tables
+        if tables != self._state.tables:
+            for oid, table in tables.items():
+                if oid in self._state.tables and table.references != self._state.tables[oid].references:
+                    self._relay.declare(oid)
+            self._state = replace(self._state, tables=dict(tables))
+        return self._state

@@ -1,0 +1,133 @@
+"""The messages of pgoutput's protocol 1, decoded a whole block and a whole column at a time."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from rtdw_cli.sources.postgres.position import POSTGRES_EPOCH, Witness
+from rtdw_cli.stream.arrays import Indices, Mask, strings
+
+BEGIN, COMMIT, RELATION, TRUNCATE, INSERT, UPDATE, DELETE = b"BCRTIUD"
+KEEPALIVE = ord("k")
+_LOG_HEADER = 25  # "w", two LSNs and the time of sending
+_PADDING = bytes(8)  # lets an integer be read at every byte, as if each value had a length
+
+
+class Layout(NamedTuple):
+    """A logged column, as a Relation message has it."""
+
+    name: str
+    type_oid: int
+    modifier: int
+
+
+class Block:
+    """A buffer that can be read at many places at once."""
+
+    def __init__(self, data: bytearray) -> None:
+        size = len(data)
+        data += _PADDING
+        self.data = data
+        self.bytes = np.frombuffer(data, np.uint8)
+        self._words = np.ndarray(size + 1, ">u4", data, strides=1)
+        self._longs = np.ndarray(size + 1, ">i8", data, strides=1)
+
+    def words(self, places: Indices) -> Indices:
+        return self._words[places].astype(np.int64)
+
+    def longs(self, places: Indices) -> Indices:
+        return self._longs[places].astype(np.int64)
+
+
+class Messages:
+    """A run of messages. `starts` has the place of each one's kind, which its fields follow."""
+
+    def __init__(self, block: Block, starts: Indices) -> None:
+        self.block = block
+        self.starts = starts
+        self.kinds = block.bytes[starts]
+
+    @classmethod
+    def parse(cls, data: bytearray, sizes: list[int]) -> "Messages":
+        block, lengths = Block(data), np.fromiter(sizes, np.int64, len(sizes))
+        starts = np.cumsum(lengths) - lengths
+        return cls(block, starts + _LOG_HEADER * (block.bytes[starts] != KEEPALIVE))
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, part: slice) -> "Messages":
+        return Messages(self.block, self.starts[part])
+
+    def find(self, *kinds: int) -> Indices:
+        return np.flatnonzero(np.logical_or.reduce([self.kinds == kind for kind in kinds]))
+
+    def lsns(self, found: Indices) -> Indices:
+        """Of a Begin, where its commit record starts. Of a keepalive, how far the server has read."""
+        return self.block.longs(self.starts[found] + 1)
+
+    def times(self, begins: Indices) -> Indices:
+        return self.block.longs(self.starts[begins] + 9) + POSTGRES_EPOCH
+
+    def xids(self, begins: Indices) -> Indices:
+        return self.block.words(self.starts[begins] + 17)
+
+    def oids(self, changes: Indices) -> Indices:
+        return self.block.words(self.starts[changes] + 1)
+
+    def wants_reply(self, keepalives: Indices) -> bool:
+        return bool(self.block.bytes[self.starts[keepalives] + 17].any())
+
+    def commit(self, index: int) -> tuple[int, Witness]:
+        """Where a commit's record ends, and the commit itself."""
+        start, end, time = struct.unpack_from(">qqq", self.block.data, self.starts[index] + 2)
+        return end, Witness(start, time + POSTGRES_EPOCH)
+
+    def truncated(self, index: int) -> tuple[int, ...]:
+        (count,) = struct.unpack_from(">I", self.block.data, self.starts[index] + 1)
+        return struct.unpack_from(f">{count}I", self.block.data, self.starts[index] + 6)
+
+    def relation(self, index: int) -> tuple[int, list[Layout]]:
+        data, place = self.block.data, int(self.starts[index])
+        (oid,) = struct.unpack_from(">I", data, place + 1)
+        place = data.index(0, data.index(0, place + 5) + 1) + 2  # past the schema, the name and the identity
+        (count,) = struct.unpack_from(">H", data, place)
+        place += 2
+        layout = []
+        for _ in range(count):
+            end = data.index(0, place + 1)
+            layout.append(Layout(data[place + 1 : end].decode(), *struct.unpack_from(">Ii", data, end + 1)))
+            place = end + 9
+        return oid, layout
+
+
+class Tuples:
+    """Rows of one table. An array of places steps over all of them together, a column at a time."""
+
+    def __init__(self, block: Block, tags: Indices, width: int) -> None:
+        self._block = block
+        self._cells = []
+        places = tags + 3  # past the tag and the count of columns
+        for _ in range(width):
+            kinds = block.bytes[places]
+            has_text = kinds == ord("t")
+            starts = places + 5
+            places = np.where(has_text, starts + block.words(places + 1), places + 1)
+            self._cells.append((kinds, has_text, starts, places))
+        self.ends = places
+
+    def text(self, column: int) -> pa.StringArray:
+        """A column's values; null also where they are unchanged."""
+        _, has_text, starts, ends = self._cells[column]
+        # The buffer, seen as strings that alternate between a value and the gap up to the next.
+        edges = np.empty(2 * len(ends), np.int64)
+        edges[0::2], edges[1::2] = np.minimum(starts, ends), ends
+        values = pa.array(np.arange(0, len(edges), 2), mask=None if has_text.all() else ~has_text)
+        return strings(self._block.bytes, edges).take(values)
+
+    def unchanged(self, column: int) -> Mask:
+        """Where an update left a large value as it was, and the log left it out."""
+        is_unchanged: Mask = self._cells[column][0] == ord("u")
+        return is_unchanged

@@ -1,0 +1,56 @@
+"""Where a stream stands, and what else a later run needs in order to go on from there."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from rtdw_cli.sources.postgres.tables import Table
+
+POSTGRES_EPOCH = 946_684_800_000_000  # in microseconds since Unix's
+
+
+def parse_lsn(text: str) -> int:
+    high, _, low = text.partition("/")
+    return int(high, 16) << 32 | int(low, 16)
+
+
+def spell_lsn(lsn: int) -> str:
+    return f"{lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
+
+
+class Witness(NamedTuple):
+    """A commit's place and time. A server that was restored from a backup reuses places, but not times."""
+
+    lsn: int
+    microseconds: int
+
+
+class Position(NamedTuple):
+    """Every transaction whose commit record starts before `lsn` has been sent, and `witness` was the last."""
+
+    lsn: int
+    witness: Witness | None = None
+
+    def __str__(self) -> str:
+        last = f" {spell_lsn(self.witness.lsn)} {self.witness.microseconds}" if self.witness else ""
+        return spell_lsn(self.lsn) + last
+
+    @classmethod
+    def parse(cls, text: str) -> "Position":
+        lsn, *last = text.split()
+        return cls(parse_lsn(lsn), Witness(parse_lsn(last[0]), int(last[1])) if last else None)
+
+
+class State(msgspec.Struct, frozen=True):
+    publication: str
+    slot: str | None  # None if no loader was listening: the slot went with the run that made it
+    selection: str
+    tables: dict[int, Table]
+
+    def encode(self) -> dict[str, Any]:
+        encoded: dict[str, Any] = msgspec.to_builtins(self, str_keys=True)
+        return encoded
+
+    @classmethod
+    def decode(cls, stored: dict[str, Any]) -> "State":
+        return msgspec.convert(stored, cls, str_keys=True)

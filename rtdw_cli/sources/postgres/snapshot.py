@@ -1,0 +1,116 @@
+"""Tables as they were at one place in the log."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import psycopg
+import pyarrow as pa
+
+from rtdw_cli.progress import Report
+from rtdw_cli.sources.postgres.columns import Outgrown, spell
+from rtdw_cli.sources.postgres.copying import Pause, Texts, copy_out
+from rtdw_cli.sources.postgres.position import parse_lsn
+from rtdw_cli.sources.postgres.server import Connection, Server, value
+from rtdw_cli.sources.postgres.survey import Survey, quoted
+from rtdw_cli.sources.postgres.tables import Table
+from rtdw_cli.stream import types
+from rtdw_cli.stream.arrays import INSTANT
+from rtdw_cli.stream.events import INSERT, Rows, Truncate
+from rtdw_cli.stream.spelling import instant
+from rtdw_cli.stream.writer import Writer
+
+NOW = "(extract(epoch FROM clock_timestamp()) * 1000000)::int8"
+_ESTIMATE = "SELECT sum(greatest(reltuples, 0))::int8 FROM pg_class WHERE oid = ANY(%s::oid[])"
+
+
+class Snapshot:
+    """A transaction that sees just what was committed before `lsn`."""
+
+    def __init__(self, db: Connection, lsn: int) -> None:
+        self.db = db
+        self.lsn = lsn
+        self.microseconds: int = value(db, f"SELECT {NOW}")
+
+    def lock(self, tables: Iterable[Table]) -> bool:
+        """Keep migrations off the tables until the snapshot ends. False if one got there first."""
+        try:
+            for table in tables:
+                self.db.execute(f"LOCK TABLE {table.sql_target} IN ACCESS SHARE MODE")
+        except (
+            psycopg.errors.UndefinedTable,
+            psycopg.errors.InvalidSchemaName,
+            psycopg.errors.DeadlockDetected,
+        ):
+            return False
+        return True
+
+    def send(self, table: Table, writer: Writer, pause: Pause, report: Report) -> Table:
+        """Write a table's schema, a truncate and its rows. Returns it with the types that they needed."""
+        estimate = value(self.db, _ESTIMATE, list(table.storage.partitions) or [table.oid]) or 0
+        names = [column.name for column in table.selected]
+        query = f"SELECT {', '.join(map(quoted, names))} FROM {table.sql_target}"
+        sent: Table | None = None
+        count = 0
+        blocks = copy_out(self.db, query, names, pause)
+        for texts in blocks:
+            table, values = _fit(table, texts)
+            if sent and _text_columns(table) != _text_columns(sent):
+                # The rows so far went as another type, whose text may not be PostgreSQL's.
+                for _ in blocks:
+                    pass
+                return self.send(table, writer, pause, report)
+            if table is not sent:
+                self._declare(table, writer, is_first=sent is None)
+                sent = table
+            writer.rows(self._rows(table, values))
+            count += len(values)
+            report(table.name, count, estimate if count < estimate else None)
+        if sent is None:
+            self._declare(table, writer, is_first=True)
+        report(table.name, count, count)
+        return table
+
+    def _declare(self, table: Table, writer: Writer, is_first: bool) -> None:
+        writer.control(table.schema)
+        if is_first:
+            writer.control(Truncate(table.name, self.lsn, instant(self.microseconds)))
+
+    def _rows(self, table: Table, values: pa.Table) -> Rows:
+        count = len(values)
+        tx, ts = pa.repeat(self.lsn, count), pa.repeat(pa.scalar(self.microseconds, INSTANT), count)
+        return Rows(table.name, table.shape, values, np.full(count, INSERT), np.arange(count), tx, ts)
+
+
+@contextmanager
+def open_snapshot(server: Server, link: Connection, slot: str) -> Iterator[Snapshot]:
+    """Create a temporary slot on a replication connection, and see the database as of the slot's start."""
+    [(_, start, exported, _)] = link.execute(
+        f"CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"
+    )
+    with server.connect() as db:
+        db.execute(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT '{exported}'")
+        link.execute("IDENTIFY_SYSTEM")  # any command ends the transaction that exported it
+        yield Snapshot(db, parse_lsn(start))
+
+
+def is_intact(tables: Iterable[Table], now: Survey) -> bool:
+    """Whether the tables are still as a snapshot has them. One that was rewritten would read as empty."""
+    return all(
+        (current := now.tables.get(table.oid))
+        and (current.sql_name, current.columns, current.storage)
+        == (table.sql_name, table.columns, table.storage)
+        for table in tables
+    )
+
+
+def _fit(table: Table, texts: Texts) -> tuple[Table, pa.Table]:
+    while True:
+        try:
+            return table, pa.table(spell(table, texts))
+        except Outgrown as outgrown:
+            table = table.widen(outgrown.column, outgrown.type)
+
+
+def _text_columns(table: Table) -> set[str]:
+    return {name for name, type_ in table.widened.items() if type_ == types.TEXT}

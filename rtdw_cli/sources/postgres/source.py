@@ -1,0 +1,200 @@
+"""A run of capture: the first snapshot or a resumption, and a new connection whenever one is lost."""
+
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from rtdw_cli.errors import Failure
+from rtdw_cli.sources.handshake import Handshake
+from rtdw_cli.sources.postgres import slots
+from rtdw_cli.sources.postgres.continuity import Gap, check_history, check_slot, overtaken
+from rtdw_cli.sources.postgres.follower import Follower
+from rtdw_cli.sources.postgres.log import Log, open_log
+from rtdw_cli.sources.postgres.output import Output, stored_progress
+from rtdw_cli.sources.postgres.position import Position, State
+from rtdw_cli.sources.postgres.requirements import refuse, server_problems
+from rtdw_cli.sources.postgres.server import Connection, Disconnected, Server, explained
+from rtdw_cli.sources.postgres.snapshot import Snapshot, open_snapshot
+from rtdw_cli.sources.postgres.survey import Survey
+from rtdw_cli.sources.postgres.tracker import Tracker
+from rtdw_cli.sources.selection import matching_tables
+from rtdw_cli.sources.source import CaptureOptions, Problem
+from rtdw_cli.stream.writer import Writer
+
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.1, 5.0
+
+
+class PostgresSource:
+    def __init__(self, address: str, options: CaptureOptions) -> None:
+        self._server = Server(address)
+        self._options = options
+        self._selection = repr(options.selection)
+
+    def capture(self, writer: Writer) -> None:
+        with explained(), self._server.connect() as db:
+            handshake = self._handshake(db)
+            _, state = stored_progress(handshake)
+            if (
+                state and state.slot
+            ):  # before the position is read, since the slot's last user may yet move it
+                slots.released_slot(db, state.slot)
+            output = Output(writer, handshake)
+            try:
+                with explained():
+                    self._run(db, output)
+                return
+            except Disconnected as error:
+                if not self._options.follow:
+                    raise
+                self._options.warn(f"{error} Connecting again.")
+        self._reconnect_forever(output)
+
+    def check(self) -> list[Problem]:
+        with explained(), self._server.connect() as db:
+            position, state = stored_progress(self._handshake(db))
+            has_slot = bool(state and state.slot) and self._options.resync != ()
+            problems = self._problems(db, state if has_slot else None)
+            try:
+                if not problems:
+                    with self._server.connect(replication=True):
+                        pass
+                if position and state and has_slot:
+                    check_slot(db, state, Position.parse(position))
+            except Failure as failure:
+                problems.append(Problem(str(failure), failure.remedy))
+            return problems
+
+    def drop(self) -> None:
+        with explained(), self._server.connect() as db:
+            handshake = self._handshake(db)
+            owner = handshake.warehouse_id
+            if not (owner and slots.drop_slots(db, slots.slot_prefix(owner, handshake.source))):
+                slots.drop_litter(db)
+                self._options.warn(
+                    f"the server has no slot for {handshake.source} in {self._options.warehouse}.",
+                    "If it has another name or is in another warehouse, give --name or -w.",
+                )
+
+    def _handshake(self, db: Connection) -> Handshake:
+        return Handshake(self._options.warehouse, self._options.name or db.info.dbname)
+
+    def _problems(self, db: Connection, state: State | None) -> list[Problem]:
+        problems = server_problems(db, has_slot=state is not None)
+        if problems and problems[0].remedy is None:  # too old a server to ask anything more
+            return problems
+        survey = Survey(db, self._options.selection, state.publication if state else "")
+        survey.verify_selection()
+        return [*problems, *survey.obstacles.values()]
+
+    def _reconnect_forever(self, output: Output) -> None:
+        seconds = _FIRST_RETRY_SECONDS
+        while True:
+            output.pause(seconds)
+            seconds = min(2 * seconds, _LAST_RETRY_SECONDS)
+            is_connected = False
+            try:
+                with explained(), self._server.connect() as db:
+                    is_connected = True
+                    self._run(db, output)
+            except Disconnected as error:
+                if is_connected:
+                    seconds = _FIRST_RETRY_SECONDS
+                    self._options.warn(f"{error} Connecting again.")
+            except slots.InUse:
+                pass  # the server has yet to notice that our last connection is dead
+
+    def _run(self, db: Connection, output: Output) -> None:
+        resync = self._options.resync if output.commits == 0 else None
+        if output.position and output.state and output.state.slot and resync != ():
+            self._resume(db, output, Position.parse(output.position), output.state, resync or ())
+        else:
+            self._start(db, output)
+
+    def _start(self, db: Connection, output: Output) -> None:
+        """Snapshot every table. The server keeps nothing of it unless a loader is reading."""
+        refuse(self._problems(db, None))
+        stored = output.handshake.stored().position
+        output.open()
+        with ExitStack() as provisional:
+            publication = provisional.enter_context(slots.provisional_publication(self._server))
+            link = provisional.enter_context(self._server.connect(replication=True))
+            tracker = Tracker(db, self._options, publication, {}, output.is_loaded)
+            temporary = slots.temporary_name()
+            snapshot = self._snapshot_all(link, temporary, tracker, output)
+            state = State(publication, None, self._selection, dict(tracker.tables))
+            position = Position(snapshot.lsn)
+            if not output.await_loader():
+                output.commit(position, state, snapshot.microseconds)
+                if self._options.follow:
+                    log = Log(link, temporary, publication, position, output.pause)
+                    Follower(self._server, db, log, temporary, tracker, output, state).follow()
+                link.execute(f"DROP_REPLICATION_SLOT {temporary}")
+                return
+            if output.handshake.stored().position not in (stored, output.position):
+                raise overtaken()
+            prefix = slots.slot_prefix(output.handshake.warehouse_id or "", output.handshake.source)
+            state = replace(state, slot=slots.keep_slot(db, temporary, prefix, publication))
+            link.execute(f"DROP_REPLICATION_SLOT {temporary}")
+            output.commit(position, state, snapshot.microseconds)
+        if self._options.follow:
+            self._resume(db, output, position, state, (), is_open=True)
+
+    def _snapshot_all(self, link: Connection, slot: str, tracker: Tracker, output: Output) -> Snapshot:
+        while True:
+            tracker.review()
+            self._options.report("(waiting for older transactions to end)", 0, None)
+            with open_snapshot(self._server, link, slot) as snapshot:
+                if tracker.send_due(snapshot, output.writer, output.pause):
+                    self._options.report("", 0, 0)
+                    return snapshot
+            link.execute(f"DROP_REPLICATION_SLOT {slot}")
+
+    def _resume(
+        self,
+        db: Connection,
+        output: Output,
+        position: Position,
+        state: State,
+        resync: tuple[str, ...],
+        is_open: bool = False,
+    ) -> None:
+        slot = state.slot or ""
+        tracker = self._tracker(db, output, state, resync)
+        with ExitStack() as stack:
+            try:
+                check_history(self._server, db, state, position, output.pause)
+                log = stack.enter_context(
+                    open_log(self._server, db, slot, state.publication, position, output.pause)
+                )
+                check_slot(db, state, position)  # again, now that no one else can move it
+            except Gap:
+                if output.stored_lsn() > position.lsn:
+                    raise overtaken() from None
+                raise
+            if not is_open:
+                output.open()
+            if state.selection != self._selection:
+                output.await_loader()  # only then may tables leave the publication
+            state = replace(state, selection=self._selection)
+            follower = Follower(self._server, db, log, slot, tracker, output, state)
+            if self._options.follow:
+                follower.follow()
+            follower.catch_up()
+        refuse(tracker.obstacles)
+
+    def _tracker(self, db: Connection, output: Output, state: State, resync: tuple[str, ...]) -> Tracker:
+        """The stored tables, less those that must start afresh."""
+        tracker = Tracker(db, self._options, state.publication, state.tables, output.is_loaded)
+        if resync or state.selection != self._selection:
+            survey = tracker.survey()
+            survey.verify_selection()
+            named = matching_tables("--resync", resync, [table.name for table in survey.tables.values()])
+            # What the new selection leaves out must not be sent, even from the log's past.
+            tracker.tables = {
+                oid: table
+                for oid, table in state.tables.items()
+                if oid in survey.tables
+                and survey.tables[oid].columns == table.columns
+                and table.name not in named
+            }
+        return tracker
