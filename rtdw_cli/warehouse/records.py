@@ -66,6 +66,11 @@ class Table(NamedTuple):
     changes: int = 0  # ever stored
 
     @property
+    def is_derived(self) -> bool:
+        """Whether one of our commands computes it from other tables. Its owner is then that command."""
+        return (self.owner or "").startswith("rtdw-")
+
+    @property
     def live_columns(self) -> list[StoredColumn]:
         return [column for column in self.columns if column.dropped is None]
 

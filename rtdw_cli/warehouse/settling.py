@@ -22,7 +22,7 @@ def fill_unchanged(era: Era, part: File, required: bool) -> str:
     """The part's log rows, with each unchanged value taken from the last version that was sent one."""
     changes = era.scan([part], REALTIME, extra=", file._unchanged")
     stored = f"(FROM {era.near(changes).present()} SEMI JOIN {changes} USING ({era.keys}))"
-    events = era.connection.execute(f"""
+    events = era.connection.sql(f"""
         SELECT _ord, _deleted, _unchanged, lag(_ord, 1, -1) OVER (PARTITION BY {era.keys} ORDER BY _ord) AS previous
         FROM (
             SELECT {era.keys}, _ord, _deleted, _unchanged FROM {changes}

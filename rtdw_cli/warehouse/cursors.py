@@ -1,0 +1,36 @@
+"""Cursors: how far each follower of the change log has come."""
+
+import time
+from typing import Any, NamedTuple, Self
+
+from rtdw_cli.errors import TryAgain
+from rtdw_cli.warehouse.catalog import Catalog
+
+_KIND = "cursor"
+
+
+class Cursor(NamedTuple):
+    command: str  # whose it is: tail, stage, agg, …
+    name: str
+    seq: int | None = None  # None until it is first stored
+    state: Any = None  # JSON that must move with it
+    moved_at: float | None = None  # in Unix seconds
+
+    @classmethod
+    def read(cls, catalog: Catalog, command: str, name: str) -> Self:
+        return cls(**(catalog.entry(_KIND, f"{command}:{name}") or {"command": command, "name": name}))
+
+    @classmethod
+    def all(cls, catalog: Catalog) -> list[Self]:
+        return [cls(**body) for body in catalog.entries(_KIND).values()]
+
+    def move(self, catalog: Catalog, seq: int, state: Any = None) -> Self:
+        """Call this in a write transaction. It refuses if another process has moved the cursor meanwhile."""
+        if self.read(catalog, self.command, self.name).moved_at != self.moved_at:
+            raise TryAgain(f"another rtdw-{self.command} has moved the cursor {self.name}.")
+        moved = self._replace(seq=seq, state=state, moved_at=time.time())
+        catalog.put_entry(_KIND, f"{self.command}:{self.name}", moved._asdict())
+        return moved
+
+    def drop(self, catalog: Catalog) -> None:
+        catalog.drop_entry(_KIND, f"{self.command}:{self.name}")
