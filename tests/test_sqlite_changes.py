@@ -51,7 +51,7 @@ def test_replace_evicts_through_every_kind_of_unique_index(app):
         CREATE TABLE computed (id INTEGER PRIMARY KEY, a TEXT, b TEXT);
         CREATE UNIQUE INDEX "odd (name" ON computed (lower(a) /* , ) */ DESC, substr(b, 1, 0))
             WHERE computed.id < 9;
-        CREATE TABLE generated (id INTEGER PRIMARY KEY, a TEXT, b TEXT, g AS (lower(a) || id / 9) UNIQUE);
+        CREATE TABLE generated (id INTEGER PRIMARY KEY, a TEXT, b TEXT, g AS (lower(a) || (id / 9)) UNIQUE);
         CREATE TABLE new (id INTEGER PRIMARY KEY, a TEXT COLLATE NOCASE UNIQUE, b TEXT);
     """)
     for table in ("plain", "bag", "clustered", "nocase", "computed", "generated", "new"):

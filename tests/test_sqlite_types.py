@@ -9,7 +9,7 @@ COLUMNS = [
     ("INTEGER", ["1", "-9223372036854775808"], "bigint", ["1", "-9223372036854775808"]),
     ("INTEGER", ["1", "'n/a'"], "varchar", ["1", "n/a"]),
     ("INTEGER", ["1", "2.5"], "decimal(20,1)", ["1.0", "2.5"]),
-    ("INTEGER", ["1", "1e300"], "varchar", ["1", "1e+300"]),
+    ("INTEGER", ["9007199254740993", "1e300"], "varchar", ["9007199254740993", "1e+300"]),
     ("REAL", ["0.1 + 0.2", "-9e999"], "double", ["0.30000000000000004", "-inf"]),
     ("REAL", ["2", "''"], "varchar", ["2.0", ""]),
     ("NUMERIC(10,2)", ["19.9", "2"], "decimal(10,2)", ["19.90", "2.00"]),
@@ -17,7 +17,7 @@ COLUMNS = [
     ("DECIMAL(4,2)", ["1.5", "123456"], "decimal(8,2)", ["1.50", "123456.00"]),
     ("NUMERIC(10,2)", ["1.5", "'free'"], "varchar", ["1.5", "free"]),
     ("NUMERIC", ["9007199254740993", "1e-7"], "decimal(25,7)", ["9007199254740993.0000000", "0.0000001"]),
-    ("NUMERIC", ["1", "9e999"], "varchar", ["1", "inf"]),
+    ("NUMERIC", ["9007199254740993", "9e999"], "varchar", ["9007199254740993", "inf"]),
     ("BOOLEAN", ["TRUE", "FALSE"], "boolean", ["true", "false"]),
     ("BOOLEAN", ["1", "2"], "bigint", ["1", "2"]),
     ("DATE", ["'2024-02-29'", "NULL"], "date", ["2024-02-29", None]),
@@ -127,3 +127,15 @@ def test_rows_that_a_key_would_merge_stay_apart(rtdw):
         ("1", 2),
         ("1", 5),
     ]
+
+
+def test_a_key_is_given_up_after_rows_were_sent_under_it(rtdw):
+    app = App(rtdw)
+    app.install("CREATE TABLE t (k TEXT PRIMARY KEY, flag BOOLEAN); INSERT INTO t VALUES ('first', 1)")
+    app.run("""
+        WITH RECURSIVE n (i) AS (VALUES (1) UNION ALL SELECT i + 1 FROM n WHERE i < 21000)
+        INSERT INTO t SELECT i, 1 FROM n;
+        INSERT INTO t VALUES (NULL, 2), (NULL, 2);
+    """)
+    app.sync()
+    assert rtdw.rows("SELECT count(*), count(k), sum(flag) FROM t") == [(21003, 21001, 21005)]

@@ -40,6 +40,10 @@ def is_busy(error: sqlite3.Error) -> bool:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
 
 
+def schema_version(view: sqlite3.Connection) -> int:
+    return int(view.execute("PRAGMA schema_version").fetchall()[0][0])
+
+
 class Database:
     def __init__(self, path: Path, patience: float = PATIENCE_SECONDS) -> None:
         if sqlite3.sqlite_version_info < OLDEST_SQLITE:
@@ -90,11 +94,15 @@ class Database:
     def frozen(self) -> Iterator[sqlite3.Connection]:
         """One view of the database, for as long as it takes. Without WAL, that is a private copy."""
         with self.reading() as view:
+            version = schema_version(view)
             if self.has_wal:
                 yield view
                 return
         with closing(sqlite3.connect("", isolation_level=None)) as copy:  # a temporary file with no name
             self._copy_to(copy)
+            # The copy counts its own schema changes. If the original's count moved, 0 at least says so.
+            with self.reading() as view:
+                copy.execute(f"PRAGMA schema_version = {version if schema_version(view) == version else 0}")
             yield copy
 
     def write(self, work: Callable[[sqlite3.Connection], Result]) -> Result:

@@ -22,12 +22,14 @@ class Keeper:
     def __init__(self, handshake: Handshake, folder: Path) -> None:
         self._handshake, self._folder = handshake, folder
         self._is_enrolled = False
+        self._first_needed: int | None = None
         self._released: Position | None = None
 
     def enrol(self, database: Database, needs: int, patience: float) -> None:
         """Make sure that no other warehouse's capture prunes the log from an entry on."""
         if self._is_enrolled:
             return
+        needs = self._first_needed = min(needs, self._first_needed or needs)  # the loader may be late
         with database.reading() as view:
             listed = readers.listed(view)
         self._is_enrolled = any(self._reader(each.needs) == each and each.needs <= needs for each in listed)
@@ -35,10 +37,10 @@ class Keeper:
             database.write(lambda connection: readers.enrol(connection, self._reader(needs)))
             self._is_enrolled = True
 
-    def prune(self, database: Database, seconds: float = math.inf) -> None:
-        """Delete what the loader has stored, if this is a good moment."""
+    def prune(self, database: Database, patience: float, seconds: float = math.inf) -> None:
+        """Spend some seconds on deleting what the loader has stored, if this is a good moment."""
         stored = Position.parse(self._handshake.stored().position)
-        if stored is None or stored == self._released or not self._handshake.is_loaded():
+        if stored is None or stored == self._released:
             return
         with database.reading() as view:
             end, backlog = changelog.end(view), self._backlog(view, stored)
@@ -47,7 +49,7 @@ class Keeper:
         is_lull = abs(time.time() - end.milliseconds / 1000) > _LULL_SECONDS
         if backlog <= 0:
             self._released = stored
-        elif is_lull or backlog > _OVERDUE_ENTRIES:
+        elif (is_lull or backlog > _OVERDUE_ENTRIES) and self._handshake.is_loaded(patience):
             try:
                 if readers.release(database, self._reader(), stored, seconds):
                     self._released = stored

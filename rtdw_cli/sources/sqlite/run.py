@@ -13,11 +13,11 @@ from rtdw_cli.sources.selection import matching_tables
 from rtdw_cli.sources.source import CaptureOptions, Problem, pause
 from rtdw_cli.sources.sqlite import changelog, readers, triggers
 from rtdw_cli.sources.sqlite.changelog import Position
-from rtdw_cli.sources.sqlite.database import Database
+from rtdw_cli.sources.sqlite.database import Database, schema_version
 from rtdw_cli.sources.sqlite.keeper import Keeper
 from rtdw_cli.sources.sqlite.mirror import Mirror
 from rtdw_cli.sources.sqlite.sender import Sender, Stamp, Views
-from rtdw_cli.sources.sqlite.survey import State, Survey, schema_version, take_survey, verify_selection
+from rtdw_cli.sources.sqlite.survey import State, Survey, take_survey, verify_selection
 from rtdw_cli.sources.sqlite.tables import table_names
 from rtdw_cli.stream.arrays import Indices
 from rtdw_cli.stream.events import Commit
@@ -83,7 +83,7 @@ class Run:
         self._round(heartbeat=True)
         if self._sent:
             self._keeper.enrol(self._database, self._sent.id, _LOADER_SECONDS)
-        self._keeper.prune(self._database)
+        self._keeper.prune(self._database, _LOADER_SECONDS)
 
     def follow(self) -> None:
         beaten, pulse = -float(_HEARTBEAT_SECONDS), None
@@ -97,7 +97,7 @@ class Run:
                 self._round(heartbeat=is_due)
             if is_due:
                 beaten = time.monotonic()
-                self._keeper.prune(self._database, _PRUNING_SECONDS)
+                self._keeper.prune(self._database, patience=0, seconds=_PRUNING_SECONDS)
             pause(self._writer, _POLL_SECONDS)
 
     def _round(self, heartbeat: bool) -> None:

@@ -8,6 +8,7 @@ import msgspec
 
 from rtdw_cli.sources.selection import Selection
 from rtdw_cli.sources.sqlite import triggers
+from rtdw_cli.sources.sqlite.database import schema_version
 from rtdw_cli.sources.sqlite.mirror import Mirror, Remembered
 from rtdw_cli.sources.sqlite.tables import Table, column_types, describe, table_names
 
@@ -43,10 +44,6 @@ class Survey:
             if mirror.in_step and not mirror.needs_snapshot
         }
         return State(self.version, self.digest, tables)
-
-
-def schema_version(view: sqlite3.Connection) -> int:
-    return int(view.execute("PRAGMA schema_version").fetchall()[0][0])
 
 
 def verify_selection(view: sqlite3.Connection, selection: Selection) -> None:
