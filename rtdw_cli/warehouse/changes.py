@@ -20,7 +20,7 @@ class ChangeLog:
 
     def __init__(self, connection: Connection, snapshot: Snapshot, name: str) -> None:
         self.table = snapshot.tables[name]
-        self._eras = Era.all(connection, self.table, snapshot.files(name))
+        self.eras = Era.all(connection, self.table, snapshot.files(name))
 
     def weighted(self, after: int, upto: int) -> str:
         """Rows as a query sees them, with a `_weight` of -1 for each old one and +1 for each new one."""
@@ -31,7 +31,7 @@ class ChangeLog:
         )
         return union(
             select
-            for era in self._eras
+            for era in self.eras
             for select in (
                 f"SELECT {fields}1 AS _weight, _seq, _ord, _ts FROM {era.began(after, upto)}",
                 f"SELECT {fields}-1, _end_seq, _end_ord, _end_ts FROM {era.ended(after, upto)}",
@@ -44,18 +44,21 @@ class ChangeLog:
         Under its alias is the new value, or for a delete the old one. Under `old_` and its alias is an update's old value.
         The deletes of one truncate share an `_ord`.
         """
+        return union(f"FROM {self.paired_in(era, after, upto)}" for era in self.eras)
+
+    def paired_in(self, era: Era, after: int, upto: int) -> str:
+        """`paired`, for the time in which the table had one key."""
         aliases = [column.alias for column in self.table.columns]
         new = "".join(f", new.{alias}" for alias in aliases)
         old = "".join(f", old.{alias} AS old_{alias}" for alias in aliases)
         deleted = "".join(f", {alias}" for alias in aliases) + ", NULL" * len(aliases)
-        selects = []
-        for era in self._eras:
-            ended = era.ended(after, upto)
-            selects += [
+        ended = era.ended(after, upto)
+        return union(
+            [
                 # A bag's old row ends one step before its new one begins.
                 f"SELECT new._seq, new._ord, new._ts, if(old._ord IS NULL, 'insert', 'update') AS _op{new}{old}"
                 f" FROM {era.began(after, upto)} AS new LEFT JOIN (FROM {ended} WHERE _end_op = 'update') AS old"
                 f" ON new._ord = old._end_ord + {int(era.is_bag)}",
                 f"SELECT _end_seq, _end_ord, _end_ts, 'delete'{deleted} FROM {ended} WHERE _end_op = 'delete'",
             ]
-        return union(selects)
+        )
