@@ -1,5 +1,6 @@
 """rtdw-load"""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -18,6 +19,7 @@ from rtdw_cli.errors import BadData, UsageError
 
 if TYPE_CHECKING:
     from rtdw_cli.stream.events import Reject
+    from rtdw_cli.stream.reader import ReadOptions
 
 app = new_app()
 
@@ -73,18 +75,14 @@ def load(
 
     options = ReadOptions(names(key), parse_declarations(type_ or []), plain)
     if replay_rejects:
-        from rtdw_cli.warehouse.replay import replay
-
         if files or replace or prefix:
-            raise UsageError(
-                "--replay-rejects reads the table rejects, so it takes no files, --replace or --prefix."
-            )
-        outcome = replay(warehouse, table, options, _tell, say)
-    else:
-        if not files or "-" in files:
-            hint_if_typing()
-        with progress("Loading") as report:
-            outcome = load_inputs(warehouse, files or ["-"], table, options, prefix, replace, _tell, report)
+            raise UsageError("--replay-rejects reads the table rejects, not files, and takes no --prefix.")
+        _replay(warehouse, table, options)
+        return
+    if not files or "-" in files:
+        hint_if_typing()
+    with progress("Loading") as report:
+        outcome = load_inputs(warehouse, files or ["-"], table, options, prefix, replace, _tell, report)
     summarize(f"Loaded {outcome.changes:,} changes.")
     if outcome.rejected > 1:
         raise BadData(
@@ -95,6 +93,20 @@ def load(
         raise typer.Exit(BadData.status)
 
 
+def _replay(warehouse: Path, table: str | None, options: "ReadOptions") -> None:
+    from rtdw_cli.warehouse.replay import replay
+
+    outcome = replay(warehouse, table, options)
+    summarize(f"Loaded {outcome.loaded:,} lines from rejects.")
+    if outcome.outdated:
+        say(
+            f"lines left out, since their keys have changed again: {outcome.outdated:,}; see history.rejects."
+        )
+    if outcome.left:
+        raise BadData(f"lines still in rejects: {outcome.left:,}.", outcome.first_reason)
+
+
 def _tell(reject: "Reject") -> None:
-    remedy = f"To take text in that column: rtdw-load {reject.flag} --replay-rejects" if reject.flag else None
+    mendable = reject.flag and reject.replayable
+    remedy = f"To take text in that column: rtdw-load {reject.flag} --replay-rejects" if mendable else None
     say(f"{reject.place}: {reject.reason}; kept in rejects.", remedy)

@@ -29,8 +29,7 @@ def print_result(result: "DuckDBPyRelation") -> None:
         print(*(plan for _, plan in result.fetchall()), sep="\n")
         return
     text = result.project(", ".join(output.spelled(result, spelling.as_text)))
-    rows = chain.from_iterable(iter(lambda: text.fetchmany(_SIZING_ROWS), []))
-    print_table(result.columns, rows, [spelling.is_number(type_) for type_ in result.types])
+    print_table(result.columns, text.iter_rows(), [spelling.is_number(type_) for type_ in result.types])
 
 
 def print_table(

@@ -66,7 +66,10 @@ def _path_to(descriptor: int, first: bytes = b"") -> Iterator[str]:
 
     def pump() -> None:
         try:
-            with open(reading, "rb", buffering=0) as source, open(descriptor, "wb", closefd=False) as target:
+            with (
+                os.fdopen(reading, "rb", buffering=0) as source,
+                os.fdopen(descriptor, "wb", closefd=False) as target,
+            ):
                 target.write(first)
                 shutil.copyfileobj(source, target)
         except OSError as error:

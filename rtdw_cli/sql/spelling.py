@@ -10,6 +10,7 @@ from rtdw_cli.sql.quoting import literal
 
 _FORMULA = r"^(?:[\t\r]|\s*[=+@-])"
 _NEGATIVE_NUMBER = r"-\d+(?:\.\d+)?"
+_NESTED = ("list", "array", "struct", "tuple", "map")
 _FLOATS = ("float", "double")
 
 
@@ -32,17 +33,17 @@ def as_text(value: str, type_: DuckDBPyType) -> str:
         case "timestamp with time zone":
             in_utc = _with_t(f"CAST(make_timestamp(epoch_us({value})) AS VARCHAR)") + " || 'Z'"
             local = rf"regexp_replace({_with_t(text)}, '(T.*[+-]\d\d)$', '\1:00')"
-            return f"CASE WHEN current_setting('TimeZone') = 'UTC' AND isfinite({value}) THEN {in_utc} ELSE {local} END"
+            return f"if(current_setting('TimeZone') = 'UTC' AND isfinite({value}), {in_utc}, {local})"
         case "timestamp" | "timestamp_s" | "timestamp_ms" | "timestamp_ns":
             return _with_t(text)
-        case "list" | "array" | "struct" | "map":
+        case _ if type_.id in _NESTED:
             return f"CASE WHEN {value} IS NOT NULL THEN {as_json(value, type_)} END"
     return text
 
 
 def as_json(value: str, type_: DuckDBPyType, depth: int = 0) -> str:
     """Never null. DuckDB's own to_json would round decimals, and the numbers inside JSON."""
-    children: list[tuple[str, Any]] = type_.children if type_.id in ("list", "array", "struct", "map") else []
+    children: list[tuple[str, Any]] = type_.children if type_.id in _NESTED else []
     item = f"item{depth}"
     if str(type_) == "JSON":
         spelled = f"replace(replace({value}::VARCHAR, chr(10), ' '), chr(13), ' ')"
@@ -50,16 +51,18 @@ def as_json(value: str, type_: DuckDBPyType, depth: int = 0) -> str:
         items = f"list_transform({value}, lambda {item}: {as_json(item, children[0][1], depth + 1)})"
         spelled = f"'[' || array_to_string({items}, ',') || ']'"
     elif type_.id == "map":
-        member = f"to_json({as_text(f'{item}.key', children[0][1])}) || ':' || {as_json(f'{item}.value', children[1][1], depth + 1)}"
-        spelled = f"'{{' || array_to_string(list_transform(map_entries({value}), lambda {item}: {member}), ',') || '}}'"
-    elif type_.id == "struct":
+        name = as_text(f"{item}.key", children[0][1])
+        member = f"to_json({name}) || ':' || {as_json(f'{item}.value', children[1][1], depth + 1)}"
+        items = f"list_transform(map_entries({value}), lambda {item}: {member})"
+        spelled = f"'{{' || array_to_string({items}, ',') || '}}'"
+    elif type_.id in ("struct", "tuple"):
         members = [
             (name or str(place), as_json(f"struct_extract_at({value}, {place})", child, depth + 1))
             for place, (name, child) in enumerate(children, 1)
         ]
         spelled = f"CASE WHEN {value} IS NOT NULL THEN {json_object(members)} END"
     elif type_.id in _FLOATS:
-        spelled = f"CASE WHEN isfinite({value}) THEN {value}::VARCHAR ELSE '\"' || {as_text(value, type_)} || '\"' END"
+        spelled = f"if(isfinite({value}), {value}::VARCHAR, '\"' || {as_text(value, type_)} || '\"')"
     elif is_number(type_) or type_.id == "boolean":
         spelled = as_text(value, type_)
     elif type_.id.startswith(("time", "date", "uuid")):

@@ -8,7 +8,7 @@ import duckdb
 from rtdw_cli.errors import UsageError
 from rtdw_cli.sql.connection import Connection
 
-_ANSWERING = {"SELECT", "EXPLAIN"}
+_ANSWERING = {"SELECT", "EXPLAIN", "MULTI"}  # a PIVOT is the last
 _ALLOWED = {
     *_ANSWERING,
     "CREATE",
@@ -37,7 +37,8 @@ def parse(connection: Connection, sql: str) -> list[duckdb.Statement]:
 
 
 def answers(statement: duckdb.Statement) -> bool:
-    return statement.type.name in _ANSWERING
+    creates = re.match(r"(?is)(\s|--[^\n]*|/\*.*?\*/)*create\b", statement.query)
+    return statement.type.name in _ANSWERING and not creates
 
 
 def run(connection: Connection, statements: list[duckdb.Statement]) -> Iterator[duckdb.DuckDBPyRelation]:
@@ -67,7 +68,9 @@ def _nested_writes(sql: str) -> list[str]:
     ]
     found, explaining = [], False
     for before, word, after in zip([";", *words], words, [*words[1:], ";"], strict=False):
-        begins_statement = before == "(" and word == "COPY" and "TO" in words and after not in ",)+-*/=<>!|.:"
+        begins_statement = (
+            before in "(;" and word == "COPY" and "TO" in words and after not in ",)+-*/=<>!|.:"
+        )
         if begins_statement or (
             explaining and word in ("COPY", "EXPORT", "ATTACH", "INSTALL", "LOAD", "PREPARE")
         ):

@@ -73,6 +73,7 @@ class Reject(Control, tag="reject"):
     line: bytes
     table: str | None = msgspec.field(name="_table", default=None)
     flag: str | None = None  # the option of rtdw-load that would let the line in
+    replayable: bool = False  # the line is one that a loader may take as it is, with no step in between
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class ReadOptions:
     types: dict[str, str] = field(default_factory=dict)  # by COLUMN or TABLE.COLUMN; they beat schema lines
     plain: bool = False  # take the rows as they are, with or without open and commit lines
     known: Callable[[str], Shape | None] = lambda table: None  # what earlier input has settled
+    replayable: bool = False  # bad lines would need nothing but to be read again
 
 
 @dataclass
@@ -193,11 +194,10 @@ class Reader:
         line = routed.lines.view(pa.binary())[index].as_py()
         if self._open and not line.endswith(b"\n") and index in routed.bad:
             return {}  # the stream was cut in mid-line
-        return {
-            self._first_line + index: Reject(
-                self._place(index), reason, line.removesuffix(b"\n"), table, flag
-            )
-        }
+        reject = Reject(
+            self._place(index), reason, line.removesuffix(b"\n"), table, flag, self._options.replayable
+        )
+        return {self._first_line + index: reject}
 
     def _place(self, index: int) -> str:
         return f"{self._name}:{self._first_line + index}"

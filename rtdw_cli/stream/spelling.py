@@ -2,6 +2,7 @@
 
 import binascii
 from datetime import UTC, datetime, timedelta
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 from rtdw_cli.stream import casts, types
 from rtdw_cli.stream.arrays import joined_bytes, mask, offsets_of
 
-Piece = str | pa.StringArray  # of every line: the same text, or one for each
+Piece: TypeAlias = str | pa.StringArray  # of every line: the same text, or one for each
 
 _SHORT_ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

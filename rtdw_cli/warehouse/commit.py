@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,8 +47,14 @@ class Committer:
             stack.callback(pending.discard)
             stored = {name: catalog.table(name) or Table(name) for name in pending.tables}
             shift = max((table.next_ord for table in stored.values()), default=0) - (pending.first_ord or 0)
+
+            @cache
+            def snapshot() -> Snapshot:
+                return stack.enter_context(self.warehouse.snapshot(lambda name, _: name in stored))
+
             drafts = [
-                _Draft(self, stored[name], changes, shift, stack) for name, changes in pending.tables.items()
+                _Draft(self, stored[name], changes, shift, snapshot, stack)
+                for name, changes in pending.tables.items()
             ]
             drafts = [draft for draft in drafts if draft.prepare()]
             seqs = max(seqs, bool(drafts))  # a new shape is a change too
@@ -67,13 +73,20 @@ class _Draft:
     """One table's share of a commit. Its segments count `_seq` from 0 until they are published."""
 
     def __init__(
-        self, committer: Committer, table: Table, changes: PendingTable, shift: int, stack: ExitStack
+        self,
+        committer: Committer,
+        table: Table,
+        changes: PendingTable,
+        shift: int,
+        snapshot: Callable[[], Snapshot],
+        stack: ExitStack,
     ) -> None:
         self._committer = committer
         self._warehouse = committer.warehouse
         self._stored = self._table = table
         self._changes = changes
         self._shift = shift
+        self._snapshot = snapshot
         self._stack = stack
         self._written: list[Written] = []
 
@@ -173,14 +186,14 @@ class _Draft:
         contents: list[Written] = []
         for part in step.parts:
             self._evolve(part.shape, replaced=True)
-            contents += self._settle(part, lambda: list(map(self._as_file, contents)))
+            contents += self._settle(part, partial(self._as_files, contents))
         if had_rows:
             from rtdw_cli.warehouse import settling
 
             era = self._era(self._files, old_era)
             compared: list[File] = []
             if contents and not era.is_bag and all(segment.era == old_era for segment, _ in contents):
-                compared, contents = list(map(self._as_file, contents)), []
+                compared, contents = self._as_files(contents), []
             changes = settling.difference(
                 era, compared, step.seq + _UNPLACED, step.ord + self._shift, step.ts
             )
@@ -203,20 +216,19 @@ class _Draft:
 
         # A sweep may have finished since the table was read.
         table = self._table._replace(
-            swept_seq=self._snapshot.tables.get(self._table.name, self._table).swept_seq
+            swept_seq=self._snapshot().tables.get(self._table.name, self._table).swept_seq
         )
         return Era(
             self._committer.connection, table, number, [file for file in files if file[0].era == number]
         )
 
-    @cached_property
-    def _snapshot(self) -> Snapshot:
-        return self._stack.enter_context(self._warehouse.snapshot(lambda name, _: name == self._table.name))
-
     @property
     def _files(self) -> "list[File]":
         """All of the table so far: what is stored, and this commit's earlier steps."""
-        return [*self._snapshot.files(self._table.name), *map(self._as_file, self._written)]
+        return [*self._snapshot().files(self._table.name), *self._as_files(self._written)]
+
+    def _as_files(self, written: list[Written]) -> "list[File]":
+        return list(map(self._as_file, written))
 
     def _as_file(self, written: Written) -> "File":
         segment, contents = written

@@ -5,11 +5,11 @@ of the insert. Every relation is a parenthesised SELECT.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import identifier, literal, read_parquet, union
@@ -79,19 +79,16 @@ class Era:
         return replace(self, files=files)
 
     def near(self, rows: str) -> Self:
-        """The same era, less most rows whose keys are not among those of a relation. Scans then skip row groups."""
-        first = self.key[0]
-        held = self._key_types[0]
-        found = self.connection.execute(
-            f"SELECT DISTINCT {first}::VARCHAR FROM (FROM {rows} LIMIT {_LISTED_KEYS + 1})"
-        ).fetchall()
-        count, low, high = self.connection.execute(
+        """The same era, less most rows whose keys a relation lacks, so that scans skip row groups."""
+        first, held = self.key[0], self._key_types[0]
+        [(count, low, high)] = self._fetch(
             f"SELECT count(*), min({first})::VARCHAR, max({first})::VARCHAR FROM {rows}"
-        ).fetchall()[0]
+        )
         if not count:
             return replace(self, where="false")
         where = f"{first} BETWEEN {literal(low)}::{held} AND {literal(high)}::{held}"
         if count <= _LISTED_KEYS and low != high:
+            found = self._fetch(f"SELECT DISTINCT {first}::VARCHAR FROM {rows}")
             where += f" AND {first} IN ({', '.join(f'{literal(text)}::{held}' for (text,) in found)})"
         return replace(self, where=f"{self.where} AND {where}")
 
@@ -104,9 +101,7 @@ class Era:
         if not selects:
             fields = {column.alias: types.stored_as(column.type) for column in self.table.columns}
             fields |= STAMPS | ({"_row": "BIGINT"} if self.is_bag else {}) | _EXTRAS[kind]
-            selects = [
-                f"SELECT {', '.join(f'NULL::{type_} AS {name}' for name, type_ in fields.items())} WHERE false"
-            ]
+            selects = [f"SELECT {_nulls(fields)} WHERE false"]
         return union(selects) if self.where == "true" else f"(FROM {union(selects)} WHERE {self.where})"
 
     def log(self, after: int = 0) -> str:
@@ -139,10 +134,10 @@ class Era:
             f" ON {same_key} AND log._ord < repeated.latest WHERE NOT _deleted"
         ]
         if touched:
-            selects.insert(
-                0,
-                f"SELECT {self.columns} FROM {self.scan(touched, BASE)} ANTI JOIN {log} USING ({self.keys})",
+            kept = (
+                f"SELECT {self.columns} FROM {self.scan(touched, BASE)} ANTI JOIN {log} USING ({self.keys})"
             )
+            selects.insert(0, kept)
         if untouched:
             selects.insert(0, f"FROM {self.scan(untouched, BASE)}")
         return union(selects)
@@ -155,8 +150,8 @@ class Era:
         """The versions in the base and the log."""
         rows = self._unmerged(self.of_kind(BASE), 0)
         if self._has_no_ends(0):
-            return f"(SELECT *, {', '.join(f'NULL::{type_} AS {name}' for name, type_ in ENDS.items())} FROM {rows})"
-        return f"(SELECT {self.columns}, {', '.join(ENDS)} FROM {rows} LEFT JOIN {self._ends(0)} USING ({self.keys}, _ord))"
+            return f"(SELECT *, {_nulls(ENDS)} FROM {rows})"
+        return f"(SELECT {self._with_ends} FROM {rows} LEFT JOIN {self._ends(0)} USING ({self.keys}, _ord))"
 
     def began(self, after: int, upto: int) -> str:
         """The versions that began in a range of `_seq`."""
@@ -175,10 +170,8 @@ class Era:
         selects = [f"FROM {self.scan(closed, CLOSED)}"]
         if not self._has_no_ends(after):
             near = self.near(self.log(after))
-            rows = near._unmerged(near._touched(near.log(after)), 0)
-            selects.append(
-                f"SELECT {self.columns}, {', '.join(ENDS)} FROM {rows} JOIN {near._ends(after)} USING ({self.keys}, _ord)"
-            )
+            rows, ends = near._unmerged(near._touched(near.log(after)), 0), near._ends(after)
+            selects.append(f"SELECT {self._with_ends} FROM {rows} JOIN {ends} USING ({self.keys}, _ord)")
         return f"(FROM {union(selects)} WHERE _end_seq > {after} AND _end_seq <= {upto})"
 
     @cached_property
@@ -195,12 +188,8 @@ class Era:
         order = list(range(len(files)))
         if len(files) > 1:
             listed = ", ".join(f"({', '.join(low)}, {index})" for index, low in enumerate(lows))
-            order = [
-                row[-1]
-                for row in self.connection.execute(
-                    f"SELECT #{len(self.key) + 1} FROM (VALUES {listed}) AS bounds({self.keys}) ORDER BY {self.keys}"
-                ).fetchall()
-            ]
+            query = f"SELECT place FROM (VALUES {listed}) AS bounds({self.keys}, place) ORDER BY {self.keys}"
+            order = [place for (place,) in self._fetch(query)]
         cuts = [below(self.key, lows[index]) for index in order[1:]]
         cuts += [below(self.key, highs[index], inclusive=True) for index in order[-1:]]
         return Ranges(self.key, cuts), [files[index] for index in order]
@@ -213,6 +202,16 @@ class Era:
         return [types.stored_as(self.table.column(id_).type) for id_ in self.table.keys[self.number]] or [
             "bigint"
         ]
+
+    @property
+    def _with_ends(self) -> str:
+        return ", ".join([self.columns, *ENDS])
+
+    @cached_property
+    def _fetch(self) -> Callable[[str], list[Any]]:
+        """Files never change, so no question about them need be asked twice."""
+        connection = self.connection
+        return cache(lambda query: connection.execute(query).fetchall())
 
     def _bounds(self, segment: Segment) -> list[Key] | None:
         layout = read_layout(segment.layout)
@@ -235,10 +234,7 @@ class Era:
         if len(self.of_kind(BASE)) < 2 or self.slots is None:
             return self.of_kind(BASE)
         ranges, files = self.slots
-        found = {
-            slot
-            for (slot,) in self.connection.execute(f"SELECT DISTINCT {ranges.slot()} FROM {log}").fetchall()
-        }
+        found = {slot for (slot,) in self._fetch(f"SELECT DISTINCT {ranges.slot()} FROM {log}")}
         return [file for slot, file in enumerate(files) if slot in found]
 
     def _has_no_ends(self, after: int) -> bool:
@@ -256,18 +252,19 @@ class Era:
         logged = f"SELECT {narrow}, _deleted FROM {log}" + (
             f" SEMI JOIN {recent} USING ({self.keys})" if after else ""
         )
-        based = f"SELECT {narrow}, false FROM {self.scan(self._touched(recent), BASE)} SEMI JOIN {recent} USING ({self.keys})"
-        return union([logged, based])
+        base = self.scan(self._touched(recent), BASE)
+        return union([logged, f"SELECT {narrow}, false FROM {base} SEMI JOIN {recent} USING ({self.keys})"])
 
     def _ends(self, after: int) -> str:
         """For each version that the log ends, its key and `_ord`, and its `ENDS`."""
         # A bag's update is a delete and an insert, and only such a delete has an even _ord.
         is_delete = "lead(_deleted) OVER next" + (" AND _end_ord % 2 = 1" if self.is_bag else "")
         return f"""(
-            WITH chains AS NOT MATERIALIZED (FROM {self._chains(after, self._timely_log(0))})
+            WITH chains AS NOT MATERIALIZED (FROM {self._chains(after, self._timely_log(0))}),
+                repeated AS (SELECT {self.keys} FROM chains GROUP BY ALL HAVING count(*) > 1)
             SELECT {self.keys}, _ord, lead(_seq) OVER next AS _end_seq, lead(_ord) OVER next AS _end_ord,
-                lead(_ts) OVER next AS _end_ts, CASE WHEN {is_delete} THEN 'delete' ELSE 'update' END AS _end_op
-            FROM chains SEMI JOIN (SELECT {self.keys} FROM chains GROUP BY ALL HAVING count(*) > 1) USING ({self.keys})
+                lead(_ts) OVER next AS _end_ts, if({is_delete}, 'delete', 'update') AS _end_op
+            FROM chains SEMI JOIN repeated USING ({self.keys})
             WINDOW next AS (PARTITION BY {self.keys} ORDER BY _ord)
             QUALIFY _end_ord IS NOT NULL AND NOT _deleted
         )"""
@@ -284,7 +281,10 @@ class Era:
                 UNION ALL SELECT {self.keys}, -1, max(_end_ts) FROM {closed} GROUP BY {self.keys}
             ) QUALIFY raised > _ts
         )"""
-        return f"(SELECT * EXCLUDE (raised) REPLACE (coalesce(raised, _ts) AS _ts) FROM {log} LEFT JOIN {raised} USING ({self.keys}, _ord))"
+        return f"""(
+            SELECT * EXCLUDE (raised) REPLACE (coalesce(raised, _ts) AS _ts)
+            FROM {log} LEFT JOIN {raised} USING ({self.keys}, _ord)
+        )"""
 
     def _select(self, files: Sequence[File], extra: str) -> str:
         """Files of one kind and layout."""
@@ -307,6 +307,10 @@ class Era:
         if kind == REALTIME and any(segment.first_seq <= self.table.swept_seq for segment in segments):
             select += f" WHERE {seq} > {self.table.swept_seq}"
         return select
+
+
+def _nulls(fields: dict[str, str]) -> str:
+    return ", ".join(f"NULL::{type_} AS {name}" for name, type_ in fields.items())
 
 
 def _shifted(stamp: str, shifts: list[int]) -> str:

@@ -28,18 +28,18 @@ def load_inputs(
             Path(path).stat()  # a mistyped name should leave no new warehouse behind
     with Warehouse.open(folder, create=True) as warehouse:
         loader = Loader(warehouse, on_reject, prefix, replacing)
-        reader = Reader(replace(options, known=loader.known))
+        reader = Reader(replace(options, known=loader.known, replayable=True))
         for path in paths:
             source = Input(path, report)
             events = reader.read(source.blocks(), source.name, table or source.stem)
-            # A saved stream may be loaded anywhere: its positions still stop doubles and gaps.
-            checked = events if source.is_file else _for_this_warehouse(events, folder)
+            checked = _checked(events, folder, is_saved=source.is_file)
             loader.load(checked, at_once=paths != [STDIN], expected_table=table or source.stem)
         return loader.finish()
 
 
-def _for_this_warehouse(events: Iterable[Event], folder: Path) -> Iterator[Event]:
+def _checked(events: Iterable[Event], folder: Path, is_saved: bool) -> Iterator[Event]:
     for event in events:
-        if isinstance(event, Open):
+        # A saved stream may be loaded anywhere: its positions still stop doubles and gaps.
+        if isinstance(event, Open) and not is_saved:
             check_warehouse(event, folder)
         yield event

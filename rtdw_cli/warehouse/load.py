@@ -1,6 +1,6 @@
 """Loading: the stream's events into commits.
 
-Each commit line that has changes takes its own `_seq`, but those that arrive together share one write to disk.
+Each commit line that has changes takes its own `_seq`, but those that arrive together share one write.
 """
 
 import time
@@ -13,8 +13,7 @@ import pyarrow as pa
 
 from rtdw_cli.errors import BadData, Failure, TryAgain, UsageError
 from rtdw_cli.stream import values
-from rtdw_cli.stream.arrays import Indices
-from rtdw_cli.stream.events import Batch, Declared, Event, Open, Pause, Reject, Rows, Truncate
+from rtdw_cli.stream.events import Batch, Declared, Event, Open, Pause, Reject, Truncate
 from rtdw_cli.stream.shape import Shape
 from rtdw_cli.warehouse import rejects
 from rtdw_cli.warehouse.commit import Committer
@@ -52,7 +51,6 @@ class Loader:
         self._committer = Committer(warehouse)
         self._folder = Folder(warehouse.folder)
         self._sources = Sources(warehouse.catalog)
-        self._writers: dict[str, OpenSource] = {}  # by table
         self._unfinished: Batch | None = None  # rows after the last commit line, kept out of `pending`
         self._line_shift = self._last_line = 0
         self._start_afresh()
@@ -64,9 +62,7 @@ class Loader:
     def load(self, events: Iterable[Event], at_once: bool, expected_table: str | None = None) -> None:
         """Load one input. If `at_once`, plain input waits for `finish`; otherwise it commits as it arrives."""
         self._line_shift = self._last_line
-        self._sources.open.clear()
-        self._sources.latest = None
-        self._writers.clear()
+        self._sources = Sources(self._warehouse.catalog)
         try:
             for event in events:
                 self._take(event)
@@ -116,10 +112,10 @@ class Loader:
             return
         self._add_unfinished()
         name = self._prefix + (event.table or "")
-        source = self._writers.get(name, self._sources.latest)
+        source = self._sources.database_of(name)
         if isinstance(event, Declared):
             self._clear_if_replacing(name)
-            self.pending.declare(name, event.shape, self._database(source))
+            self.pending.declare(name, event.shape, source and source.name)
         else:
             self._truncate(name, event, source)
 
@@ -144,9 +140,7 @@ class Loader:
         if not self._sources.latest:
             self._add(batch)
             return
-        bad = min(
-            (line for line in batch.rejects if not self._source_at(batch, line).line.files), default=None
-        )
+        bad = min((line for line in batch.rejects if self._sources.is_database_at(batch, line)), default=None)
         if bad is not None:
             reject, batch = batch.rejects[bad], batch.split(bad)[0]
         if batch.commits:
@@ -180,8 +174,6 @@ class Loader:
                     for line, reject in batch.rejects.items()
                 },
             )
-        if any(rows.table == REJECTS for rows in batch.rows):
-            raise BadData(f"the table name {REJECTS} is rtdw's own.", "Load it under another: --prefix")
         self._last_line = max(
             [self._last_line, *(int(rows.lines[-1]) for rows in batch.rows), *batch.rejects]
         )
@@ -193,6 +185,8 @@ class Loader:
             self._add(batch)
 
     def _add(self, batch: Batch) -> None:
+        # Should this fail halfway, what is pending must not pass for whole transactions.
+        had_commit_line, self._has_commit_line = self._has_commit_line, False
         self._sources.reach(batch.commits)
         if not self.pending.tables:
             self._since = time.monotonic()
@@ -208,14 +202,14 @@ class Loader:
         for turn in turns:
             has_changes[turn] = True
         seqs = self._seqs + np.cumsum(has_changes) - has_changes
-        writers = [self._writer(batch, rows, turn) for rows, turn in zip(all_rows, turns, strict=True)]
-        for rows, turn, writer, times in zip(
-            all_rows, turns, writers, self._times(all_rows, writers), strict=True
-        ):
+        self._sources.note_writers(batch)
+        times = self._sources.times(all_rows, self.pending.began)
+        for rows, turn, ts in zip(all_rows, turns, times, strict=True):
             self._clear_if_replacing(rows.table)
-            self.pending.add(rows, seqs[turn], times, self._database(writer))
+            source = self._sources.database_of(rows.table)
+            self.pending.add(rows, seqs[turn], ts, source and source.name)
         self._seqs, self._has_loose_changes = int(seqs[-1]), bool(has_changes[-1])
-        self._has_commit_line |= bool(batch.commits)
+        self._has_commit_line = had_commit_line or bool(batch.commits)
         self._counted.changes += sum(map(len, batch.rows))
         self._counted.rejected += len(batch.rejects)
         self._counted.first_rejects += [
@@ -223,60 +217,15 @@ class Loader:
         ]
         del self._counted.first_rejects[_SHOWN_REJECTS:]
 
-    def _source_at(self, batch: Batch, line: int) -> OpenSource:
-        """A line belongs to the source of the next commit or, until that comes, the one opened last."""
-        assert self._sources.latest
-        turn = int(np.searchsorted(batch.commit_lines, line))
-        name = batch.commits[turn].source if turn < len(batch.commits) else None
-        return self._sources.open.get(name or "", self._sources.latest)
-
-    def _writer(self, batch: Batch, rows: Rows, turns: Indices) -> OpenSource | None:
-        """The database that the rows come from, if they come from one."""
-        if len(self._sources.open) < 2 or rows.table == REJECTS:
-            source = self._sources.latest
-            return source if source and not source.line.files and rows.table != REJECTS else None
-        names = {
-            batch.commits[turn].source for turn in np.unique(turns).tolist() if turn < len(batch.commits)
-        }
-        for source in (self._sources.open[name] for name in sorted(names)):
-            if not source.line.files and self._writers.setdefault(rows.table, source) is not source:
-                raise Failure(
-                    f"both {self._writers[rows.table].line.source} and {source.line.source} write the table {rows.table}.",
-                    "Load each with its own --prefix, or rename one's tables on the way.",
-                )
-        return self._writers.get(rows.table)
-
-    def _database(self, source: OpenSource | None) -> str | None:
-        is_certain = len(self._sources.open) == 1 or source in self._writers.values()
-        return source.line.source if source and is_certain and not source.line.files else None
-
-    def _times(self, all_rows: list[Rows], writers: list[OpenSource | None]) -> list[Indices]:
-        times: list[Indices] = [
-            np.full(len(rows), self.pending.began)
-            if rows.ts is None
-            else rows.ts.view(pa.int64()).fill_null(self.pending.began).to_numpy()
-            for rows in all_rows
-        ]
-        for source in self._sources.open.values():
-            if own := [index for index, writer in enumerate(writers) if writer is source]:
-                order = np.argsort(np.concatenate([all_rows[index].lines for index in own]), kind="stable")
-                merged = np.concatenate([times[index] for index in own])
-                merged[order] = source.raise_times(merged[order])
-                for index, raised in zip(
-                    own, np.split(merged, np.cumsum([len(all_rows[index]) for index in own])), strict=False
-                ):
-                    times[index] = raised
-        return times
-
     def _truncate(self, name: str, line: Truncate, source: OpenSource | None) -> None:
         ts = self.pending.began
         if line.ts is not None:
             ts = values.parse(pa.array([line.ts]), "timestamptz").view(pa.int64())[0].as_py()
             if ts is None:
                 raise BadData(f"the _ts of a truncate of {name}, {line.ts!r}, is not an ISO 8601 time.")
-        if source and not source.line.files:
+        if source:
             ts = int(source.raise_times(np.array([ts]))[0])
-        self._clear(name, ts, None if line.tx is None else str(line.tx), self._database(source))
+        self._clear(name, ts, None if line.tx is None else str(line.tx), source and source.name)
 
     def _clear_if_replacing(self, name: str) -> None:
         if self._replaces and name not in self.pending.tables and name != REJECTS:

@@ -34,9 +34,7 @@ def log_rows(rows: Rows, names: dict[str, str], seqs: Indices, ords: Indices, ti
     if rows.before is not None and rows.shape.key:
         for name in old.keys() & set(rows.shape.key):
             new[name] = pc.coalesce(new[name], old[name]) if new[name].null_count else new[name]
-            displaces |= (
-                mask(pc.not_equal(new[name], old[name])) & ~deleted & mask(pc.equal(old[name], old[name]))
-            )
+            displaces |= mask(pc.not_equal(new[name], old[name])) & ~deleted
         old = {
             name: pc.coalesce(old[name], new[name]) if name in old else new[name] for name in rows.shape.key
         }

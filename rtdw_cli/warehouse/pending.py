@@ -40,6 +40,10 @@ class Part:
     def is_open(self) -> bool:
         return self._writer is not None
 
+    def takes(self, shape: Shape, has_unchanged: bool) -> bool:
+        has_room = not self.is_finished and self.rows < _PART_ROWS
+        return has_room and self.has_unchanged >= has_unchanged and self.shape == shape
+
     def file_type(self, name: str) -> str:
         held = types.stored_as(self.shape.columns[name].type)
         return types.TEXT if held == "uuid" else held
@@ -195,23 +199,15 @@ class Pending:
 
     def _ords(self, lines: Indices) -> Indices:
         ords = 2 * lines + 1
-        self.first_ord = min(
-            int(ords[0]) - 1, self.next_ord + int(ords[0]) if self.first_ord is None else self.first_ord
-        )
+        if self.first_ord is None or ords[0] < self.first_ord:
+            self.first_ord = int(ords[0]) - 1
         self.next_ord = max(self.next_ord, int(ords[-1]) + 1)
         return ords
 
     def _part(self, table: PendingTable, shape: Shape, has_unchanged: bool) -> Part:
         steps = table.replacement.parts if table.replacement else table.steps
-        last = steps[-1] if steps else None
-        if (
-            isinstance(last, Part)
-            and not last.is_finished
-            and last.rows < _PART_ROWS
-            and last.has_unchanged >= has_unchanged
-        ):
-            if last.shape is shape or last.shape == shape:
-                return last
+        if steps and isinstance(last := steps[-1], Part) and last.takes(shape, has_unchanged):
+            return last
         steps.append(part := Part(shape, has_unchanged))
         return part
 

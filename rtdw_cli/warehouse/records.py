@@ -25,6 +25,7 @@ REJECT_COLUMNS = {
     "reason": "varchar",
     "line": "varchar",
     "bytes": "blob",
+    "replayable": "boolean",
     "rejected_at": "timestamptz",
 }
 
@@ -111,9 +112,9 @@ class Segment(NamedTuple):
 class SourceRecord(NamedTuple):
     name: str
     position: str | None = None
-    state: dict[str, Any] = {}
+    state: dict[str, Any] = {}  # noqa: RUF012 (never changed in place)
     token: str | None = None  # of the latest open line
-    gauges: dict[str, float] = {}
+    gauges: dict[str, float] = {}  # noqa: RUF012
     source_ts: str | None = None  # of the latest commit line
     stored_at: float | None = None  # when that was stored, in Unix seconds
     last_ts: int | None = None  # the highest of its rows, in microseconds

@@ -24,6 +24,7 @@ def as_rows(rejects: dict[int, Reject], now: int) -> Rows:
         "reason": [reject.reason for reject in kept],
         "line": [reject.line.decode(errors="backslashreplace") for reject in kept],
         "bytes": [reject.line for reject in kept],
+        "replayable": [reject.replayable for reject in kept],
         "rejected_at": pa.repeat(pa.scalar(now, INSTANT), len(kept)),
     }
     table = pa.table(values, pa.schema({name: arrow_type(type_) for name, type_ in REJECT_COLUMNS.items()}))

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from rtdw_cli.errors import BadData, Failure, TryAgain
 from rtdw_cli.stream.arrays import Indices
-from rtdw_cli.stream.events import Commit, Open
+from rtdw_cli.stream.events import Batch, Commit, Open, Rows
 from rtdw_cli.warehouse.catalog import Catalog
-from rtdw_cli.warehouse.records import SourceRecord
+from rtdw_cli.warehouse.records import REJECTS, SourceRecord
 
 
 @dataclass
@@ -19,6 +20,10 @@ class OpenSource:
     expected: str | None  # the stored position, if no one else has moved it
     record: SourceRecord  # as the next commit will store it
     is_moved: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.line.source
 
     def raise_times(self, times: Indices) -> Indices:
         """The times of its next rows, raised wherever they would run backwards."""
@@ -34,6 +39,7 @@ class Sources:
         self._catalog = catalog
         self.open: dict[str, OpenSource] = {}
         self.latest: OpenSource | None = None
+        self._writers: dict[str, OpenSource] = {}  # by table, where several sources share the stream
 
     def begin(self, line: Open) -> None:
         with self._catalog.transaction():
@@ -57,6 +63,47 @@ class Sources:
             source = self.open[name]
             source.record = source.record._replace(position=commit.position, source_ts=commit.ts)
             source.is_moved = True
+
+    def is_database_at(self, batch: Batch, line: int) -> bool:
+        """A line belongs to the source of the next commit or, until that comes, to the one opened last."""
+        turn = int(np.searchsorted(batch.commit_lines, line))
+        source = self.open.get(batch.commits[turn].source) if turn < len(batch.commits) else self.latest
+        return source is None or not source.line.files
+
+    def note_writers(self, batch: Batch) -> None:
+        if len(self.open) < 2:
+            return
+        names = np.array([commit.source for commit in batch.commits])
+        for rows in batch.rows:
+            turns = np.searchsorted(batch.commit_lines, rows.lines)
+            for source in map(self.open.__getitem__, np.unique(names[turns[turns < len(names)]])):
+                if not source.line.files and self._writers.setdefault(rows.table, source) is not source:
+                    raise Failure(
+                        f"both {self._writers[rows.table].name} and {source.name} write the table {rows.table}.",
+                        "Load each with its own --prefix, or rename one's tables on the way.",
+                    )
+
+    def database_of(self, table: str) -> OpenSource | None:
+        """The database that the table's changes come from, if they are known to come from one."""
+        source = self.latest if len(self.open) < 2 else self._writers.get(table)
+        return source if source and not source.line.files and table != REJECTS else None
+
+    def times(self, all_rows: list[Rows], now: int) -> list[Indices]:
+        """Each row's `_ts` in microseconds, which within a database never runs backwards."""
+        times: list[Indices] = [
+            np.full(len(rows), now) if rows.ts is None else rows.ts.view(pa.int64()).fill_null(now).to_numpy()
+            for rows in all_rows
+        ]
+        for source in self.open.values():
+            own = [index for index, rows in enumerate(all_rows) if self.database_of(rows.table) is source]
+            if not own:
+                continue
+            order = np.argsort(np.concatenate([all_rows[index].lines for index in own]), kind="stable")
+            merged = np.concatenate([times[index] for index in own])
+            merged[order] = source.raise_times(merged[order])
+            for index in own:
+                times[index], merged = np.split(merged, [len(times[index])])
+        return times
 
     def store(self) -> None:
         """In the commit's transaction, swap each position, provided that it is still the one we left."""
