@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 
 from rtdw_cli.stream.arrays import joined_bytes, whole
 from rtdw_cli.stream.blocks import widen_pipe
-from rtdw_cli.stream.events import OPS, Batch, Control, Rows
+from rtdw_cli.stream.events import OPS, Batch, Control, Declared, ForeignKey, Rows, Schema
 from rtdw_cli.stream.spelling import Piece, concatenate, json_pieces
+from rtdw_cli.stream.types import UNKNOWN
 
 _ENCODER = msgspec.json.Encoder()
 
@@ -35,6 +36,14 @@ class Writer:
         left = memoryview(data)
         while len(left):
             left = left[os.write(self.descriptor, left) :]
+
+
+def schema_line(declared: Declared) -> Schema:
+    """A column that has held only nulls is left out, since it has no type yet."""
+    shape = declared.shape
+    columns = {name: type_ for name, type_ in shape.types.items() if type_ != UNKNOWN}
+    references = tuple(ForeignKey(*reference) for reference in shape.references)
+    return Schema(declared.table, shape.key, columns, references or None)
 
 
 def render(batch: Batch) -> pa.Buffer:

@@ -80,12 +80,14 @@ class Feed:
                 f"The tables: {', '.join(sorted(labels.values())) or 'none yet'}",
             )
 
-    def read(self, after: int, upto: int | None = None, last: int | None = None) -> Iterator[Change]:
+    def read(
+        self, after: int, upto: int | None = None, last: int | None = None
+    ) -> Generator[Change, None, None]:
         """The changes with `after < _seq <= upto`, by default up to the present; or only the `last` so many."""
         with self._warehouse.snapshot(self.wants) as snapshot:
             yield from self.between(snapshot, after, snapshot.seq if upto is None else upto, last)
 
-    def follow(self, after: int, last: int | None = None) -> Iterator[Change | Pause]:
+    def follow(self, after: int, last: int | None = None) -> Generator[Change | Pause, None, None]:
         """`read`, and then each change as it is stored. While there is none, a `Pause` comes every so often."""
         while True:
             with self._warehouse.snapshot(self.wants) as snapshot:

@@ -1,0 +1,140 @@
+"""Tailing: where in the change log to begin, how the stream names itself, and moving a cursor behind it."""
+
+import hashlib
+import json
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+from rtdw_cli.errors import Failure, UsageError
+from rtdw_cli.sources.source import pause
+from rtdw_cli.stream.events import Batch, Declared, Event, Open, Pause, Truncate
+from rtdw_cli.stream.writer import Writer, schema_line
+from rtdw_cli.warehouse.catalog import Catalog
+from rtdw_cli.warehouse.cursors import Cursor
+from rtdw_cli.warehouse.feed import Feed
+from rtdw_cli.warehouse.folder import Warehouse
+
+_COMMAND = "tail"
+
+
+@dataclass(frozen=True)
+class Request:
+    tables: tuple[str, ...] = ()
+    where: str | None = None
+    tz: str = "UTC"
+    after: int | None = None  # None: where the cursor is, or else the start
+    last: int | None = None
+    cursor: str | None = None
+    follow: bool = False
+
+    @property
+    def selection(self) -> dict[str, object]:
+        return {"tables": sorted(set(self.tables)), "where": self.where}
+
+
+class StreamOutput:
+    """Writes events as the stream."""
+
+    def __init__(self, rows_only: bool) -> None:
+        self._rows_only = rows_only
+        self._writer = Writer()
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Batch):
+            self._writer.batch(Batch(event.rows) if self._rows_only else event)
+        elif isinstance(event, Open | Truncate | Declared) and not self._rows_only:
+            self._writer.control(schema_line(event) if isinstance(event, Declared) else event)
+
+
+def run_tail(
+    warehouse: Warehouse, request: Request, show: Callable[[Event], None], warn: Callable[[str], None]
+) -> None:
+    """`show` must have written an event to stdout by the time it returns."""
+    catalog, stdout = warehouse.catalog, Writer()
+    cursor = None if request.cursor is None else Cursor.read(catalog, _COMMAND, request.cursor)
+    after = _start(catalog, request, cursor)
+    opening = _open_line(catalog, request, cursor, after)
+    with Feed(warehouse, opening.source, request.tables, request.where, request.tz) as feed:
+        try:
+            feed.check_tables()
+        except Failure as missing:
+            if not request.follow:
+                raise
+            warn(f"{str(missing).removesuffix('.')} yet; waiting for it.")
+        # A cursor that is under way must not pass over changes, whatever -n says.
+        last = None if cursor and cursor.seq is not None and request.after is None else request.last
+        events = feed.follow(after, last) if request.follow else feed.read(after, last=last)
+        with closing(events):
+            for event in _opened(opening, events):
+                show(event)
+                if isinstance(event, Pause):
+                    pause(stdout, 0)
+                elif cursor and isinstance(event, Batch) and event.commits:
+                    cursor = _move(catalog, cursor, int(event.commits[-1].position), request)
+    if cursor and cursor.seq is None:  # made at the very end of the log
+        _move(catalog, cursor, after, request)
+
+
+def drop_cursor(catalog: Catalog, name: str) -> None:
+    with catalog.transaction():
+        cursor = Cursor.read(catalog, _COMMAND, name)
+        if cursor.seq is None:
+            names = ", ".join(each.name for each in list_cursors(catalog)) or "none"
+            raise Failure(f"rtdw-tail has no cursor {name}.", f"Its cursors: {names}")
+        cursor.drop(catalog)
+
+
+def list_cursors(catalog: Catalog) -> list[Cursor]:
+    return [cursor for cursor in Cursor.all(catalog) if cursor.command == _COMMAND]
+
+
+def _start(catalog: Catalog, request: Request, cursor: Cursor | None) -> int:
+    if request.after is not None:
+        if request.after > catalog.seq:
+            raise UsageError(
+                f"--from {request.after + 1} is still to come: the warehouse is at _seq {catalog.seq}."
+            )
+        return request.after
+    if cursor is None or cursor.seq is None:
+        return 0
+    if cursor.state != request.selection:
+        # It would pass over changes that its usual reader has not seen.
+        where = f" where {cursor.state['where']}" if cursor.state["where"] else ""
+        raise UsageError(
+            f"the cursor {cursor.name} follows {', '.join(cursor.state['tables']) or 'all tables'}{where}.",
+            f"Ask for the same, use another cursor, or to change what this one follows add --from {cursor.seq + 1}",
+        )
+    return cursor.seq
+
+
+def _open_line(catalog: Catalog, request: Request, cursor: Cursor | None, after: int) -> Open:
+    """A loader takes each stream once, so a different excerpt of the log must go by a different name."""
+    if cursor:
+        suffix = f"-{cursor.name}"
+    elif request.tables or request.where or after or request.last is not None:
+        excerpt = [request.selection, after, None if request.last is None else [request.last, catalog.seq]]
+        suffix = "-" + hashlib.sha256(json.dumps(excerpt).encode()).hexdigest()[:8]
+    else:
+        suffix = ""
+    continues = cursor is not None and cursor.seq is not None and after > 0
+    # As files, because the rows may be from many sources, whose clocks must not be merged into one.
+    return Open(f"tail-{catalog.id[:8]}{suffix}", str(after) if continues else None, files=True)
+
+
+def _opened(opening: Open, events: Iterator[Event]) -> Iterator[Event]:
+    """Nothing is written until the request has proved sound."""
+    first = next(events, None)
+    yield opening
+    if first is not None:
+        yield first
+        yield from events
+
+
+def _move(catalog: Catalog, cursor: Cursor, seq: int, request: Request) -> Cursor:
+    if stat.S_ISREG(os.fstat(1).st_mode):
+        os.fsync(1)
+    with catalog.transaction():
+        return cursor.move(catalog, seq, request.selection)
