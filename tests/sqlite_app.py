@@ -10,11 +10,13 @@ from tests.toolkit import parse
 
 
 class App:
-    def __init__(self, rtdw, journal="wal"):
+    def __init__(self, rtdw, journal="wal", encoding="UTF-8"):
         self.rtdw = rtdw
         self.path = rtdw.folder / "shop.db"
         self.url = f"sqlite://{self.path}"
-        self.run(f"PRAGMA journal_mode={journal}")
+        self.run(
+            f"PRAGMA encoding='{encoding}'; PRAGMA journal_mode={journal}; CREATE TABLE x (a); DROP TABLE x"
+        )
 
     def connect(self, timeout=5):
         connection = sqlite3.connect(self.path, isolation_level=None, timeout=timeout)

@@ -2,6 +2,8 @@
 
 from decimal import Decimal as D
 
+import pytest
+
 from tests.sqlite_app import App, snapshots
 
 # The declared type, values as SQL, the warehouse's type, and the values as it spells them.
@@ -139,3 +141,29 @@ def test_a_key_is_given_up_after_rows_were_sent_under_it(rtdw):
     """)
     app.sync()
     assert rtdw.rows("SELECT count(*), count(k), sum(flag) FROM t") == [(21003, 21001, 21005)]
+
+
+@pytest.mark.parametrize("encoding", ["UTF-8", "UTF-16le"])
+def test_one_odd_value_among_many_changes(rtdw, encoding):
+    cases = [
+        ("INT", "7", "7.5", "7.5"),
+        ("INT", "7", "-9223372036854775808", "-9223372036854775808"),
+        ("INT", "7", "x'1331'", "X'1331'"),  # as JSONB, this is the number 1
+        ("TEXT", "'é'", "x'00'", "X'00'"),
+        ("TEXT", "NULL", "'\"' || char(10, 0, 128512)", '"\n\0😀'),
+        ("", "'7'", "0.1 + 0.2", "0.30000000000000004"),
+        ("INT", "7", "'7 '||'x'", "7 x"),
+        *[("TEXT", "'a'", "CAST(x'ff' AS TEXT)", "X'FF'")] * (encoding == "UTF-8"),
+    ]
+    app = App(rtdw, encoding=encoding)
+    app.install(
+        ";".join(f"CREATE TABLE t{n} (id INTEGER PRIMARY KEY, v {c[0]})" for n, c in enumerate(cases))
+    )
+    for n, (_, usual, odd, _) in enumerate(cases):
+        app.run(f"""
+            WITH RECURSIVE n (i) AS (VALUES (1) UNION ALL SELECT i + 1 FROM n WHERE i < 300)
+            INSERT INTO t{n} SELECT i, iif(i = 250, {odd}, {usual}) FROM n
+        """)
+    assert not snapshots(app.sync())
+    picks = ", ".join(f"(SELECT v::VARCHAR FROM t{n} WHERE id = 250) AS v{n}" for n in range(len(cases)))
+    assert rtdw.rows(f"SELECT {picks}") == [tuple(case[3] for case in cases)]

@@ -45,12 +45,19 @@ _CLASSES: dict[str, set[type]] = {"bigint": {int}, "boolean": {int}, "double": {
 
 
 class Cells(NamedTuple):
-    values: list[Value]
+    values: list[Value] | pa.Array
     classes: set[type]  # of those that are not null
 
     @classmethod
     def of(cls, column: list[Value]) -> "Cells":
         return cls(column, set(map(type, column)) - {type(None)})
+
+    @classmethod
+    def held(cls, array: pa.Array, class_: type) -> "Cells":
+        return cls(array, {class_} if array.null_count < len(array) else set())
+
+    def listed(self) -> list[Value]:
+        return self.values if isinstance(self.values, list) else list(self.values.to_pylist())
 
 
 def declared_type(spelled: str) -> str:
@@ -61,6 +68,13 @@ def declared_type(spelled: str) -> str:
         if 0 < precision <= types.MAX_DIGITS and scale <= precision:
             return f"decimal({precision},{scale})"
     return next((type_ for word, type_ in _DECLARED.items() if word in spelled), TEXT)
+
+
+def usual_class(type_: str) -> type | None:
+    """The class that SQLite gives a column's values, for the types where that is an integer or a text."""
+    if type_ in ("bigint", "boolean"):
+        return int
+    return str if type_ in (TEXT, "json", *types.MOMENTS) else None
 
 
 def fit(cells: Cells, current: str, declared: str, in_key: bool) -> tuple[str, pa.Array]:
@@ -120,12 +134,13 @@ def _convert(cells: Cells, type_: str, in_key: bool) -> pa.Array | None:
             return None
         numerals = _numerals(cells)
         return numerals.cast(arrow_type(type_)) if types.widens(_decimal_type(numerals), type_) else None
-    if not cells.classes <= _CLASSES[type_] or (type_ == "boolean" and not set(cells.values) <= {0, 1, None}):
+    if not cells.classes <= _CLASSES[type_]:
         return None
+    if type_ == "boolean":
+        flags = pa.array(cells.values, pa.int64())
+        return flags.cast(pa.bool_()) if set(flags.unique().to_pylist()) <= {0, 1, None} else None
     try:
-        return pa.array(cells.values, pa.int64() if type_ == "boolean" else arrow_type(type_)).cast(
-            arrow_type(type_)
-        )
+        return pa.array(cells.values, arrow_type(type_))
     except pa.ArrowInvalid:  # an integer that a double would round
         return None
 
@@ -145,7 +160,7 @@ def _numerals(cells: Cells) -> pa.Array:
             return text
     except pa.ArrowInvalid:  # an integer that a double would round
         pass
-    spelled = [None if value is None else f"{Decimal(repr(value)).normalize():f}" for value in cells.values]
+    spelled = [None if value is None else f"{Decimal(repr(value)).normalize():f}" for value in cells.listed()]
     return pa.array(spelled, pa.string())
 
 
@@ -163,7 +178,7 @@ def _decimal_type(numerals: pa.Array) -> str:
 def _as_text(cells: Cells) -> pa.Array:
     if cells.classes == {str}:
         return pa.array(cells.values, pa.string())
-    return pa.array(map(_spell, cells.values), pa.string(), size=len(cells.values))
+    return pa.array(map(_spell, cells.listed()), pa.string(), size=len(cells.values))
 
 
 def _spell(value: Value) -> str | None:

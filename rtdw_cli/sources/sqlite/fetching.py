@@ -11,7 +11,7 @@ from rtdw_cli.sources.sqlite.cells import Cells, Value
 Result = TypeVar("Result")
 
 CHUNK_BYTES = 4 << 20
-_STEP_ROWS = 64
+_STEP_ROWS = 16  # each step is weighed only after it is read
 _STEP_BYTES = 256 << 10
 
 

@@ -57,6 +57,11 @@ class Mirror:
     def shape(self) -> Shape:
         return Shape({name: Column(type_) for name, type_ in self.schema().columns.items()})
 
+    def usual_classes(self) -> dict[int, type | None]:
+        """For each column, its slot in the log and the class that its values are likely to have."""
+        slots = self.table.slots
+        return {slots.index(name): cells.usual_class(self._type(name)) for name in self.columns}
+
     def convert(self, columns: list[Cells]) -> pa.Table:
         """Rows in the table's types, which widen to take them. That may put the mirror out of step."""
         arrays = [self._convert(name, column) for name, column in zip(self.columns, columns, strict=True)]

@@ -12,11 +12,11 @@ import pyarrow as pa
 from rtdw_cli.errors import Failure
 from rtdw_cli.progress import Report
 from rtdw_cli.sources.sqlite import changelog
-from rtdw_cli.sources.sqlite.cells import Cells
 from rtdw_cli.sources.sqlite.changelog import CONFLICT, KINDS, LOG
 from rtdw_cli.sources.sqlite.database import quote
 from rtdw_cli.sources.sqlite.fetching import CHUNK_BYTES, Chunk, despite_bad_text
 from rtdw_cli.sources.sqlite.mirror import Mirror
+from rtdw_cli.sources.sqlite.packing import Columns, read_columns
 from rtdw_cli.stream.arrays import INSTANT, Indices, groups
 from rtdw_cli.stream.events import DELETE, INSERT, UPDATE, Batch, Rows, Schema, Truncate
 from rtdw_cli.stream.spelling import instant
@@ -40,7 +40,7 @@ class _Entries(NamedTuple):
     mirror: Mirror
     what: int
     ids: Indices
-    chunk: Chunk
+    columns: Columns
 
 
 class Sender:
@@ -74,7 +74,7 @@ class Sender:
                 span = max(1, (stop - start) // 4)
                 continue
             self._send_entries(found, stamp)
-            if sum(entries.chunk.size for entries in found) < CHUNK_BYTES // 2:
+            if sum(entries.columns.size for entries in found) < CHUNK_BYTES // 2:
                 span = min(2 * span, _LONGEST_SPAN)
             start = stop
             if last - after > _LONGEST_SPAN:
@@ -126,7 +126,8 @@ def _read_span(
         f"SELECT group_concat(id), group_concat(kind) FROM {LOG} WHERE id > ? AND id <= ?", [start, stop]
     )
     ids, kinds = (np.fromstring(text or "", np.int64, sep=",") for text in listed)
-    found, budget = [], 2 * CHUNK_BYTES
+    found: list[_Entries] = []
+    budget = 2 * CHUNK_BYTES
     for kind, places in groups(kinds).items():
         number, what = divmod(kind, KINDS)
         own = ids[places]
@@ -135,24 +136,22 @@ def _read_span(
             own = np.intersect1d(own, ids[places], assume_unique=True)
         if not (mirror := mirrors.get(number)) or not mirror.in_step or not len(own):
             continue
-        slots = list(map(mirror.table.slots.index, mirror.columns))
-        columns = ", ".join(f"{image}{slot}" for image in ("ab" if what == UPDATE else "a") for slot in slots)
+        images, classes = "ab" if what == UPDATE else "a", mirror.usual_classes()
+        expected = {f"{image}{slot}": class_ for image in images for slot, class_ in classes.items()}
         if what == CONFLICT or len(own) * 8 < own[-1] - own[0]:  # few enough to look up one by one
             where = f"id IN ({','.join(map(str, own.tolist()))})"
         else:
             where = f"id BETWEEN {own[0]} AND {own[-1]} AND kind = {kind}"
-        with closing(view.execute(f"SELECT {columns} FROM {LOG} WHERE {where} ORDER BY id")) as cursor:
-            chunk = Chunk(cursor, budget)
-        if len(chunk) < len(own):
+        columns = read_columns(view, expected, f"FROM {LOG} WHERE {where}", len(own), budget)
+        if columns is None or (not budget and found):
             return None
-        budget -= chunk.size
-        found.append(_Entries(mirror, what, own, chunk))
+        budget = max(budget - columns.size, 0)
+        found.append(_Entries(mirror, what, own, columns))
     return found
 
 
 def _changed_rows(entries: _Entries, stamp: Stamp) -> Rows:
-    mirror, what, ids, chunk = entries
-    columns: list[Cells] = chunk.columns()
+    mirror, what, ids, (columns, _) = entries
     values = mirror.convert(columns[: len(mirror.columns)])
     before = mirror.convert(columns[len(mirror.columns) :]) if what == UPDATE else None
     return _rows(mirror, values, DELETE if what == CONFLICT else what, ids, stamp, before)
