@@ -8,7 +8,7 @@ RUNS ?= 3
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: help install demo test lint format man bench clean
+.PHONY: help install demo demo-live test lint format man bench clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
@@ -17,6 +17,9 @@ install: $(VENV)/.installed ## Build .venv, with the commands in .venv/bin
 
 demo: install ## Run a small shop through the toolkit, showing each command line
 	@PATH="$(abspath $(BIN)):$$PATH" bash sample_data/demo.sh
+
+demo-live: install ## Watch the shop take orders on the live screen, until Ctrl-C
+	@PATH="$(abspath $(BIN)):$$PATH" bash sample_data/demo-live.sh
 
 test: install ## Run the tests; ARGS='-k sweep' goes to pytest
 	$(BIN)/python -m pytest -ra $(ARGS)

@@ -53,5 +53,14 @@ step "A sweep never changes an answer." \
     'rtdw-sweep' \
     "rtdw-query --format table $sales"
 
+step "The log of changes outlives the sweep: an order's life, and then what a named cursor has not yet seen." \
+    "rtdw-tail orders --from start --where 'id = 1900' --format text" \
+    'rtdw-tail --cursor audit | wc -l' \
+    'rtdw-tail --cursor audit --rows-only | wc -l'
+
+step "Status shows the lag and the partitions. For cron, --check prints only problems." \
+    'rtdw-status --format table' \
+    'rtdw-status --check --max-lag 1h'
+
 # Steps for further commands go above this line.
 printf '\n# To go on by yourself:\nexport PATH=%q:$PATH RTDW_WAREHOUSE=%q\n' "$(dirname "$(command -v rtdw)")" "$PWD/warehouse"

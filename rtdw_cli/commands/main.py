@@ -17,6 +17,7 @@ COMMANDS = (
     "sweep",
     "query",
     "tail",
+    "status",
 )
 
 
