@@ -16,6 +16,7 @@ COMMANDS = (
     "load",
     "sweep",
     "query",
+    "stage",
     "tail",
     "status",
 )

@@ -1,0 +1,1 @@
+"""Flat files in numbered cycles, for systems that only take batches."""

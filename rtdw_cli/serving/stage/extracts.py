@@ -1,0 +1,138 @@
+"""The rows of a cycle's files, as SQL: every change, the net changes, or a full extract."""
+
+from typing import NamedTuple
+
+from rtdw_cli.errors import UsageError
+from rtdw_cli.serving.stage.settings import Mode
+from rtdw_cli.sql import statements
+from rtdw_cli.sql.connection import Connection
+from rtdw_cli.sql.quoting import identifier, union
+from rtdw_cli.stream import types
+from rtdw_cli.stream.shape import distinct_names
+from rtdw_cli.warehouse.changes import ChangeLog
+from rtdw_cli.warehouse.records import Frozen, StoredColumn, Table
+from rtdw_cli.warehouse.snapshot import Snapshot
+from rtdw_cli.warehouse.views import TableViews, create_views, typed
+
+JOURNAL_OP = "_op"  # no user's column has this name; see journal.py
+_STAMPS = ("_op", "_seq", "_ts")
+
+
+class Extract(NamedTuple):
+    rows: str  # a relation
+    headings: list[str]  # of its first columns; any others are only to sort by
+    order: str = ""
+
+    @property
+    def ordered(self) -> str:
+        return f"(FROM {self.rows} ORDER BY {self.order})" if self.order else self.rows
+
+
+class Extractor(NamedTuple):
+    """Reads the warehouse as it was at `upto`. The same range always gives the same rows in the same order."""
+
+    connection: Connection
+    snapshot: Snapshot
+    upto: int
+
+    def table(self, name: str, mode: Mode, after: int) -> Extract:
+        views = TableViews(self.connection, self.snapshot, name, Frozen(self.upto))
+        if mode == "full":
+            key = [views.columns.index(each) + 1 for each in views.table.key_columns if each in views.columns]
+            order = ", ".join(f"#{place}" for place in key) if len(views.table.keys) == 1 else ""
+            return Extract(f"({views.image()})", [each.label for each in views.columns], order or "ALL")
+        log = ChangeLog(self.connection, self.snapshot, name)
+        return (self._net if mode == "net" else self._changes)(log, views.columns, after)
+
+    def query(self, sql: str, mode: Mode, after: int) -> Extract:
+        parsed = statements.parse(self.connection, sql)
+        if len(parsed) != 1 or parsed[0].type.name != "SELECT":
+            raise UsageError("--query takes one SELECT.")
+        if mode == "changes":
+            self._create_change_views(after)
+        new = self._result(parsed[0].query, self.upto)
+        headings = self.connection.sql(f"FROM {new}").columns
+        if mode != "net":
+            return Extract(new, headings)
+        old = f"(FROM {new} WHERE false)"
+        if after:  # `select *` may have had other columns then
+            listed = ", ".join(map(identifier, headings))
+            old = f"(SELECT {listed} FROM ({old} UNION ALL BY NAME FROM {self._result(parsed[0].query, after)}))"
+        differences = [
+            f"SELECT 'delete', * FROM (FROM {old} EXCEPT ALL FROM {new})",
+            f"SELECT 'insert', * FROM (FROM {new} EXCEPT ALL FROM {old})",
+        ]
+        return Extract(union(differences), distinct_names(["_op", *headings]), "ALL")
+
+    def _changes(self, log: ChangeLog, columns: list[StoredColumn], after: int) -> Extract:
+        op = next((column.alias for column in columns if column.name == JOURNAL_OP), "_op")
+        columns = [column for column in columns if column.name != JOURNAL_OP]
+        values = "".join(f", {typed(column)} AS {column.alias}" for column in columns)
+        if all(log.table.keys):
+            rows = f"(SELECT {op} AS _op, _seq, _ts{values}, _ord FROM {log.paired(after, self.upto)})"
+        else:
+            # With no key to find the old row by, an update is that row's delete and an insert.
+            op = "if(_weight > 0, 'insert', 'delete')" if op == "_op" else op
+            values = "".join(f", {column.alias}" for column in columns if column.dropped is None)
+            columns = [column for column in columns if column.dropped is None]
+            rows = f"(SELECT {op} AS _op, _seq, _ts{values}, _ord FROM {self._weighted(log, after)})"
+        # The deletes of one truncate share an _ord.
+        ties = log.table.key_columns if len(log.table.keys) == 1 and log.table.key_columns else columns
+        return Extract(rows, _headings(columns), ", ".join(["_ord", *(column.alias for column in ties)]))
+
+    def _net(self, log: ChangeLog, columns: list[StoredColumn], after: int) -> Extract:
+        columns = [column for column in columns if column.dropped is None]
+        values = "".join(f", {column.alias}" for column in columns)
+        # SQL takes 0.0 for -0.0 and a month for 30 days, but a change from one to the other is a change.
+        spellings = "".join(
+            f", {column.alias}::VARCHAR"
+            for column in columns
+            if column.type in types.FLOATS or column.type != types.stored_as(column.type)
+        )
+        balances = f"""(
+            SELECT sum(_weight)::BIGINT AS balance, max(_seq) AS _seq, max(_ts) AS _ts, max(_ord) AS _ord{values}
+            FROM {self._weighted(log, after)} GROUP BY (){values}{spellings}
+        )"""
+        key = ", ".join(column.alias for column in _steady_key(log.table))
+        if key:
+            rows = f"""(
+                SELECT if(balance < 0, 'delete', if(min(balance) OVER same < 0, 'update', 'insert')) AS _op,
+                    max(_seq) OVER same AS _seq, max(_ts) OVER same AS _ts{values}, max(_ord) OVER same AS _ord
+                FROM {balances} WINDOW same AS (PARTITION BY {key})
+                QUALIFY balance > 0 OR (balance < 0 AND max(balance) OVER same <= 0)
+            )"""
+            return Extract(rows, _headings(columns), f"_ord, {key}")
+        rows = f"""(
+            SELECT if(balance < 0, 'delete', 'insert') AS _op, _seq, _ts{values}, _ord, unnest(range(abs(balance)))
+            FROM {balances}
+        )"""
+        return Extract(rows, _headings(columns), f"_op, _ord{values}")
+
+    def _weighted(self, log: ChangeLog, after: int) -> str:
+        aliases = ", ".join(column.alias for column in log.table.live_columns)
+        return log.weighted(after, self.upto) + (f" AS weighted({aliases})" if aliases else "")
+
+    def _result(self, select: str, seq: int) -> str:
+        """A query's rows, kept so that they and their control totals come from one run of it."""
+        create_views(self.connection, self.snapshot, select, Frozen(seq))
+        name = f'temp."rtdw.result.{seq}"'
+        self.connection.execute(f"CREATE TEMP TABLE IF NOT EXISTS {name} AS {select}")
+        return name
+
+    def _create_change_views(self, after: int) -> None:
+        self.connection.execute("CREATE SCHEMA changes")
+        for name, table in self.snapshot.tables.items():
+            changes = self.table(name, "changes", after)
+            names = ", ".join(map(identifier, distinct_names([*changes.headings, "_ord"])))
+            self.connection.execute(
+                f"CREATE VIEW changes.{identifier(table.label)} ({names}) AS FROM {changes.ordered}"
+            )
+
+
+def _steady_key(table: Table) -> list[StoredColumn]:
+    """A table's key, if it names old rows as well as new ones."""
+    return table.key_columns if len(table.keys) == 1 else []
+
+
+def _headings(columns: list[StoredColumn]) -> list[str]:
+    return distinct_names([*_STAMPS, *(column.label for column in columns)])

@@ -1,0 +1,204 @@
+"""A feed: the cycles of one folder, each issued once.
+
+A cycle is drafted, then recorded in the catalog, then published. The record is the commit point: a run that
+is killed before it has issued nothing, and one that is killed after it leaves the rest to the next run.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from rtdw_cli.errors import Failure, UsageError
+from rtdw_cli.serving.stage.drafting import draft
+from rtdw_cli.serving.stage.ledger import REMEMBERED_CYCLES, Cycle, Ledger, StagedFile, digest
+from rtdw_cli.serving.stage.outbox import Outbox, file_name, manifest_name
+from rtdw_cli.serving.stage.settings import Settings
+from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.records import REJECTS, Table
+from rtdw_cli.warehouse.views import mentioned_in
+
+
+@dataclass(frozen=True)
+class Policy:
+    start: str | None = None  # of a new feed: start, now or a _seq
+    empty: bool = False  # issue cycles that have no rows
+    keep: int | None = None
+    awaits_tables: bool = False  # a named table may be still to come
+
+
+class Feed:
+    def __init__(
+        self, warehouse: Warehouse, folder: Path, name: str, settings: Settings, policy: Policy
+    ) -> None:
+        self.warehouse = warehouse
+        self.settings = settings
+        self.ledger = Ledger(warehouse, name)
+        self.issued = self.rows = 0
+        self._policy = policy
+        self._outbox = Outbox(folder, warehouse.catalog.id + name)
+
+    @property
+    def summary(self) -> str:
+        last = self.ledger.progress.cycles
+        cycles = f"cycle {last}" if self.issued == 1 else f"{self.issued:,} cycles, up to {last}"
+        return f"Staged {self.rows:,} rows in {cycles}." if self.issued else "Nothing new to stage."
+
+    def tables(self) -> list[Table]:
+        """The tables that it stages, or that its query may read."""
+        catalog, settings = self.warehouse.catalog, self.settings
+        labels = catalog.labels()
+        if settings.query:
+            names = [name for name, label in labels.items() if mentioned_in(settings.query)(name, label)]
+        elif wanted := settings.tables or (() if settings.layout.fields else settings.layout.tables):
+            by_spelling = {name: name for name in labels} | {label: name for name, label in labels.items()}
+            if (
+                missing := [each for each in wanted if each not in by_spelling]
+            ) and not self._policy.awaits_tables:
+                listed = ", ".join(sorted(labels.values())) or "none yet"
+                raise Failure(f"there is no table {missing[0]}.", f"The tables: {listed}")
+            names = list(dict.fromkeys(by_spelling[each] for each in wanted if each in by_spelling))
+        else:
+            found = filter(None, map(catalog.table, labels))
+            return [table for table in found if not table.is_derived and table.name != REJECTS]
+        return list(filter(None, map(catalog.table, names)))
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Hold the feed, having finished whatever a killed run left."""
+        with self.ledger.locked():
+            try:
+                self._recover()
+                yield
+            finally:
+                self.ledger.refresh()
+                if not self.ledger.progress.unpublished:
+                    self._outbox.discard_drafts()
+
+    def begin(self) -> None:
+        """Check what can be checked before the first cycle is due, and place a new feed's cursor."""
+        self.tables()
+        self._outbox.folder.mkdir(parents=True, exist_ok=True)
+        with self.turn():
+            if self.ledger.is_new and self._policy.start not in (None, "start"):
+                start = self.ledger.progress.start = self.ledger.progress.upto = self._starting_seq()
+                self.ledger.save(start)
+
+    def cut(self, upto: int) -> None:
+        """In a turn, issue the cycle that ends at a `_seq`, unless it is empty and those are not wanted."""
+        progress, settings = self.ledger.progress, self.settings
+        cycle = self._plan(upto)
+        is_wanted = self._policy.empty or (settings.mode == "full" and bool(cycle.files))
+        may_have_rows = bool(settings.query and upto > progress.upto) or any(
+            table.last_seq > progress.reached.get(table.label, progress.start) for table in self.tables()
+        )
+        rows = draft(self.warehouse, self._outbox, settings, cycle) if is_wanted or may_have_rows else 0
+        progress.looked_at = time.time()
+        if not rows and not is_wanted:
+            self.ledger.save(upto)
+            return
+        self._refuse_to_overwrite(cycle)
+        progress.cycles, progress.upto = cycle.number, upto
+        progress.reached |= {file.table: upto for file in cycle.files}
+        self._issue(cycle, settings, upto)
+        self.issued += 1
+        self.rows += rows
+
+    def reissue(self, number: int) -> list[str]:
+        """Issue a cycle again, with the settings that it had. Return the files that now differ."""
+        with self.turn():
+            cycle, last = self.ledger.cycle(number), self.ledger.progress.cycles
+            if cycle is None:
+                known = f"Its cycles are {max(last - REMEMBERED_CYCLES, 0) + 1} to {last}."
+                raise UsageError(
+                    f"{self.ledger.name} has no cycle {number}.", known if last else "It has none yet."
+                )
+            before = {file.name: file.sha256 for file in cycle.files}
+            settings = self.ledger.settings(cycle)
+            draft(self.warehouse, self._outbox, settings, cycle)
+            self._outbox.remove([manifest_name(number)])  # it must never describe other files than are there
+            self._issue(cycle, settings, self.ledger.seq)
+            return [file.name for file in cycle.files if file.sha256 != before[file.name]]
+
+    def prune(self) -> None:
+        """In a turn, remove the files of all but the last cycles."""
+        if self._policy.keep is None:
+            return
+        for number in sorted(self._outbox.cycles()):
+            if number <= self.ledger.progress.cycles - self._policy.keep and (
+                cycle := self.ledger.cycle(number)
+            ):
+                self._outbox.remove(reversed(_names(cycle)))
+
+    def _plan(self, upto: int) -> Cycle:
+        progress, settings = self.ledger.progress, self.settings
+        number = progress.cycles + 1
+        labels = [settings.query_name] if settings.query else [table.label for table in self.tables()]
+        files = [
+            StagedFile(
+                file_name(label, number, settings.format), label, progress.reached.get(label, progress.start)
+            )
+            for label in labels
+        ]
+        last = self.ledger.cycle(progress.cycles)
+        if (
+            settings.query
+            and settings.mode == "net"
+            and last
+            and self.ledger.settings(last).query != settings.query
+        ):
+            raise UsageError(
+                f"cycle {last.number} had another --query, so this one's net changes would not apply to it.",
+                "Stage one cycle with --mode full first, or use another folder.",
+            )
+        now = datetime.now(UTC).replace(microsecond=0)
+        return Cycle(number, now, progress.upto, upto, digest(settings), files)
+
+    def _issue(self, cycle: Cycle, settings: Settings, seq: int) -> None:
+        self._outbox.seal_drafts(_names(cycle))
+        self.ledger.progress.publishing, self.ledger.progress.unpublished = cycle.number, _names(cycle)
+        self.ledger.save(seq, cycle, settings)
+        self._publish()
+
+    def _publish(self) -> None:
+        unpublished = self.ledger.progress.unpublished
+        while unpublished:
+            self._outbox.publish(unpublished.pop(0))
+            self.ledger.save()
+
+    def _recover(self) -> None:
+        progress = self.ledger.progress
+        if not progress.unpublished:
+            return
+        if not self._outbox.is_sealed:
+            cycle = self.ledger.cycle(progress.publishing)
+            assert cycle
+            draft(self.warehouse, self._outbox, self.ledger.settings(cycle), cycle)
+            self._outbox.seal_drafts(_names(cycle))
+        elif not self._outbox.draft(progress.unpublished[0]).exists():  # renamed just before the kill
+            del progress.unpublished[0]
+            self.ledger.save()
+        self._publish()
+
+    def _refuse_to_overwrite(self, cycle: Cycle) -> None:
+        for name in _names(cycle):
+            if (self._outbox.folder / name).exists():
+                raise Failure(
+                    f"{self._outbox.folder / name} is already there, from another feed or warehouse.",
+                    "Give each feed a folder of its own. If this one has been moved, name the old path: --cursor PATH",
+                )
+
+    def _starting_seq(self) -> int:
+        start, latest = self._policy.start or "", self.warehouse.catalog.seq
+        if start == "now":
+            return latest
+        if not (start.isascii() and start.isdigit()) or int(start) > latest:
+            raise UsageError(f"--from {start}: expected start, now or a _seq up to {latest}.")
+        return int(start)
+
+
+def _names(cycle: Cycle) -> list[str]:
+    """In the order in which they appear."""
+    return [*(file.name for file in cycle.files), manifest_name(cycle.number)]

@@ -1,0 +1,114 @@
+"""When cycles are cut: once a run, by the clock, or by size."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import numpy as np
+
+from rtdw_cli.serving.stage.drafting import open_connection
+from rtdw_cli.serving.stage.feed import Feed
+from rtdw_cli.sql.quoting import union
+from rtdw_cli.warehouse.changes import ChangeLog
+
+_MONDAY = datetime(1970, 1, 5)
+_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    follow: bool = False
+    every: timedelta | None = None
+    rows: int | None = None
+
+
+def next_tick(after: float, every: timedelta, zone: ZoneInfo) -> float:
+    """The next time at which the zone's clocks show a multiple of `every`, counted from a Monday's midnight."""
+    wall = datetime.fromtimestamp(after, zone).replace(tzinfo=None)
+    tick = wall + every - (wall - _MONDAY) % every
+    if every <= timedelta(hours=1):  # these go on at their pace when the clocks change
+        return after + (tick - wall).total_seconds()
+    while (moment := tick.replace(tzinfo=zone).timestamp()) <= after:
+        tick += every
+    return moment
+
+
+class Runner:
+    def __init__(
+        self, feed: Feed, schedule: Schedule, after_cycle: Callable[[], object] = lambda: None
+    ) -> None:
+        self._feed = feed
+        self._schedule = schedule
+        self._after_cycle = after_cycle
+        self._started = time.time()
+        self._counted_upto = self._counted = 0  # changes since the last cycle
+
+    def run(self, has_ended: Callable[[], bool] = lambda: False) -> None:
+        """Cut cycles for as long as it follows and its input lasts, and then a last one."""
+        self._feed.begin()
+        while self._schedule.follow and not has_ended():
+            if self._has_news() or self._is_time():
+                self._step(last=False)
+            time.sleep(_POLL_SECONDS)
+        self._step(last=True)
+
+    def _has_news(self) -> bool:
+        if self._schedule.every and not self._schedule.rows:
+            return False
+        return self._feed.warehouse.catalog.seq > max(self._feed.ledger.seq, self._counted_upto)
+
+    def _is_time(self) -> bool:
+        """A tick that passed while no one was running counts too."""
+        every, since = self._schedule.every, self._feed.ledger.progress.looked_at or self._started
+        return every is not None and time.time() >= next_tick(since, every, ZoneInfo(self._feed.settings.tz))
+
+    def _step(self, last: bool) -> None:
+        feed, schedule = self._feed, self._schedule
+        with feed.turn():
+            issued, upto = feed.issued, feed.warehouse.catalog.seq
+            is_time = self._is_time()
+            for seq in self._cuts_by_size(upto, schedule.rows) if schedule.rows else ():
+                feed.cut(seq)
+            has_rest = upto > feed.ledger.seq
+            if last:
+                is_due = has_rest or feed.issued == 0
+            elif schedule.every or schedule.rows:
+                is_due = is_time and (has_rest or feed.issued == issued)
+            else:
+                is_due = has_rest and any(table.last_seq > feed.ledger.seq for table in feed.tables())
+                self._counted_upto = upto
+            if is_due:
+                feed.cut(upto)
+            feed.prune()
+        if feed.issued > issued:
+            self._after_cycle()
+
+    def _cuts_by_size(self, upto: int, size: int) -> list[int]:
+        """Each `_seq` at which `size` changes have gathered since the cut before."""
+        feed = self._feed
+        if self._counted_upto <= feed.ledger.seq:
+            self._counted_upto, self._counted = feed.ledger.seq, 0
+        after, self._counted_upto = self._counted_upto, upto
+        names = {table.name for table in feed.tables() if table.last_seq > after}
+        if not names:
+            return []
+        with (
+            open_connection(feed.warehouse, feed.settings) as connection,
+            feed.warehouse.snapshot(lambda name, label: name in names) as snapshot,
+        ):
+            changes = union(
+                f"SELECT _seq FROM {ChangeLog(connection, snapshot, name).paired(after, upto)}"
+                for name in names
+            )
+            found = connection.sql(
+                f"SELECT _seq, count(*) AS n FROM {changes} GROUP BY 1 ORDER BY 1"
+            ).fetchnumpy()
+        totals = self._counted + np.cumsum(np.asarray(found["n"]))
+        cuts, staged = [], 0
+        while (place := int(np.searchsorted(totals, staged + size))) < len(totals):
+            cuts.append(int(found["_seq"][place]))
+            staged = int(totals[place])
+        self._counted = int(totals[-1]) - staged if len(totals) else self._counted
+        return cuts
