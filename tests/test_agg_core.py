@@ -1,0 +1,104 @@
+"""The incremental core against DuckDB running the same SQL from scratch."""
+
+import random
+from collections import Counter
+
+import duckdb
+import pytest
+
+from rtdw_cli.incremental.core import delta, state
+from rtdw_cli.incremental.core.analysis import analyze
+from rtdw_cli.incremental.core.plan import Unmaintainable
+
+TABLES = {
+    "package": {
+        "zip INTEGER": [1, 2, 3, 4, None],
+        "weight BIGINT": [50, 150, 200, 2**62, None],
+        "service VARCHAR": ["priority", "priority", "slow", None],
+        "price DECIMAL(12,2)": ["0.10", "-19.99", "7.07", None],
+        "ratio DOUBLE": [0.5, 0.25, -8.0, float("nan"), None],
+    },
+    "city": {"zip INTEGER": [1, 2, 3, None], "name VARCHAR": ["Oslo", "Rome", None], "land INTEGER": [1, 2]},
+    "land": {"id INTEGER": [1, 2], "code VARCHAR": ["no", "it"]},
+}
+QUERIES = [
+    "select city.name, sum(package.weight) from package, city where package.weight > 100"
+    " and package.service = 'priority' and package.zip = city.zip group by city.name",
+    "select service, count(*), count(price), sum(price), round(avg(price), 9), avg(zip), min(price), max(ratio)"
+    " from package group by all",
+    "select count(*), sum(ratio), avg(ratio), min(service), count(distinct zip), median(price) from package",
+    "select zip % 2 as odd, sum(weight) as weight, bool_or(price > 0), count(*) filter (ratio > 0) as n"
+    " from package group by odd having weight > 200 and count(*) > 1 order by 2",
+    "select name, code, count(*), max(weight), round(stddev(price), 6) from package p left join city c using (zip)"
+    " left join land on land.id = c.land and p.service = 'slow' group by 1, 2",
+    "select p.*, upper(name) from package p left join city c on c.zip = p.zip where c.land is distinct from 2",
+    "select * exclude (ratio) from package join city using (zip) join land on id = land",
+    "select a.name, b.name as other, count(*) from city a, city b where a.zip < b.zip group by (a.name, b.name)",
+    "select distinct service, zip + 1 from package",
+    "select count(*) from package, land",
+    "select sum(price) / count(*) as mean, mean * 2, quantile_disc(weight, [0.5, 0.9]) from package group by zip",
+]
+
+
+@pytest.fixture
+def db():
+    with duckdb.connect(config={"threads": 1}) as connection:
+        for table, columns in TABLES.items():
+            connection.execute(f"CREATE TABLE {table} ({', '.join(columns)})")
+        yield connection
+
+
+def bag(rows):
+    return Counter(map(repr, rows))
+
+
+def change(db, chance, table):
+    db.execute(f"CREATE OR REPLACE TABLE {table}_changes AS SELECT *, 1 AS _weight FROM {table} LIMIT 0")
+    doomed = f"FROM {table} WHERE hash(rowid, {chance.randrange(999)}) % 9 < {chance.choice([0, 0, 2, 4, 9])}"
+    db.execute(f"INSERT INTO {table}_changes SELECT *, -1 {doomed}; DELETE {doomed}")
+    for _ in range(chance.randrange(8 if table == "package" else 3)):
+        row = [chance.choice(values) for values in TABLES[table].values()]
+        places = ", ".join("?" * len(row))
+        db.execute(f"INSERT INTO {table} VALUES ({places})", row)
+        db.execute(f"INSERT INTO {table}_changes VALUES ({places}, 1)", row)
+
+
+@pytest.mark.parametrize("sql", QUERIES)
+def test_following_changes_equals_recomputing(db, sql):
+    chance, plan = random.Random(sql), analyze(db, sql)
+    kept = Counter()
+    if plan.is_grouped:
+        db.execute(f"CREATE TABLE kept AS {state.from_scratch(plan, delta.empty_inputs(plan.sources))}")
+    for _ in range(14):
+        inputs = {table: delta.Input(table) for table in plan.tables}
+        for table in (table for table in plan.tables if chance.random() < 0.8):
+            change(db, chance, table)
+            changes = chance.choice([f"{table}_changes", delta.net(plan, table, f"{table}_changes")])
+            inputs[table] = delta.Input(table, changes)
+        if plan.is_grouped:
+            db.execute(f"CREATE OR REPLACE TABLE new AS {state.updated(plan, inputs, 'kept')}")
+            db.execute(f"DELETE FROM kept USING new WHERE {state.same_keys(plan.key_names, 'kept', 'new')}")
+            db.execute("INSERT INTO kept FROM new" + " WHERE _count > 0" * bool(plan.keys))
+            kept = bag(db.execute(state.result(plan, "kept")).fetchall())
+        else:
+            for *row, weight in db.execute(delta.changed_rows(plan, inputs)).fetchall():
+                kept[repr(tuple(row))] += weight
+        assert kept == bag(db.execute(sql).fetchall())
+
+
+@pytest.mark.parametrize(
+    ("sql", "reason"),
+    [
+        ("select zip from package limit 3", "LIMIT"),
+        ("select zip, rank() over (order by zip) from package", "window"),
+        ("select count(*) from package where zip in (select zip from city)", "subquery"),
+        ("select count(*) from package where now() > '2020-01-01'", "now"),
+        ("select count(*) from package full join city using (zip)", "FULL"),
+        ("select zip from package union select zip from city", "single SELECT"),
+        ("select zip, count(*) from package group by rollup (zip)", "grouping sets"),
+        ("select zip.sum() from package", "taken apart"),
+    ],
+)
+def test_what_can_only_be_recomputed_says_why(db, sql, reason):
+    with pytest.raises(Unmaintainable, match=reason):
+        analyze(db, sql)
