@@ -1,5 +1,6 @@
 """One run of capture: rounds that each bring the stream up to the log's end, and commit there."""
 
+import math
 import sqlite3
 import time
 from contextlib import nullcontext
@@ -25,6 +26,8 @@ from rtdw_cli.stream.spelling import instant
 from rtdw_cli.stream.writer import Writer
 
 _POLL_SECONDS = 0.02
+_IDLE_POLL_SECONDS = 0.1
+_IDLE_AFTER_SECONDS = 2
 _HEARTBEAT_SECONDS = 1
 _PRUNING_SECONDS = 0.2  # at a time, while following
 _LOADER_SECONDS = 2  # how long a loader may take to start
@@ -86,19 +89,23 @@ class Run:
         self._keeper.prune(self._database, _LOADER_SECONDS)
 
     def follow(self) -> None:
-        beaten, pulse = -float(_HEARTBEAT_SECONDS), None
+        beaten = changed = -math.inf
+        pulse = None
         while True:
-            is_due = time.monotonic() - beaten >= _HEARTBEAT_SECONDS
+            now = time.monotonic()
+            is_due = now - beaten >= _HEARTBEAT_SECONDS
             if is_due and self._database.was_replaced():
                 self._database.reopen()
                 with self._database.reading() as view:
                     self._resurvey(view)
-            if pulse != (pulse := self._database.pulse()) or is_due:
+            if pulse != (pulse := self._database.pulse()):
+                changed = now
+            if changed == now or is_due:
                 self._round(heartbeat=is_due)
             if is_due:
                 beaten = time.monotonic()
                 self._keeper.prune(self._database, patience=0, seconds=_PRUNING_SECONDS)
-            pause(self._writer, _POLL_SECONDS)
+            pause(self._writer, _POLL_SECONDS if now - changed < _IDLE_AFTER_SECONDS else _IDLE_POLL_SECONDS)
 
     def _round(self, heartbeat: bool) -> None:
         while not self._try_round():
