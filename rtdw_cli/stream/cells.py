@@ -1,4 +1,4 @@
-"""Lines of JSON objects as columns of untyped cells. This is the way that takes any line and keeps every digit."""
+"""Lines of JSON objects as columns of untyped cells, the way that takes any line and keeps every digit."""
 
 from dataclasses import dataclass, field
 from itertools import chain
@@ -24,7 +24,7 @@ _NAMES = msgspec.json.Decoder(list[str])
 
 @dataclass(frozen=True)
 class Cells:
-    """One column. `values` is text (a string's contents, anything else's JSON), unless it was parsed natively."""
+    """One column. Unless parsed natively, `values` is text: a string's contents, anything else's JSON."""
 
     values: pa.Array
     mixed_kinds: Bytes | None = None
@@ -95,11 +95,13 @@ def _columns(objects: pa.StringArray, places: Indices, length: int, bad: dict[in
     tokens = b"\n".join(chain.from_iterable(map(dict.values, decoded)))
     members = pc.split_pattern(pa.array([tokens]), b"\n").flatten().view(pa.string())
     codes = names.indices.to_numpy()
-    excess = codes >= MAX_COLUMNS + len(RESERVED)
-    bad.update(dict.fromkeys(rows[excess].tolist(), f"a table can have at most {MAX_COLUMNS:,} columns"))
+    too_wide = np.unique(rows[codes >= MAX_COLUMNS + len(RESERVED)])
+    bad.update(dict.fromkeys(too_wide.tolist(), f"a table can have at most {MAX_COLUMNS:,} columns"))
     return {
         names.dictionary[code].as_py(): _cells(members.take(found), rows[found], length)
-        for code, found in groups(np.where(excess, -1, codes)).items()
+        for code, found in groups(
+            np.where(np.isin(rows, too_wide), -1, codes) if len(too_wide) else codes
+        ).items()
         if code >= 0
     }
 

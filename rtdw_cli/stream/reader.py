@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from rtdw_cli.errors import BadData, UsageError
+from rtdw_cli.errors import BadData, TryAgain, UsageError
 from rtdw_cli.stream.arrays import Indices
 from rtdw_cli.stream.cells import Scan, scan_exactly
 from rtdw_cli.stream.events import Batch, Declared, Event, Open, Pause, Reject, Schema, Truncate
@@ -72,6 +72,8 @@ class Reader:
                     yield batch
                 if run.stop in routed.controls and (event := self._control(routed, run.stop)):
                     yield event
+            if self._open and routed.cut_line is not None:
+                raise cut_short()
             self._first_line += len(routed.lines)
             if scanned.empty():
                 yield Pause()
@@ -112,7 +114,7 @@ class Reader:
             place = self._place(routed.commit_lines[first])
             raise BadData(f"{place}: this commit follows no open line.", _LOST_CONTROL_LINES)
         for index, reason in routed.bad.items():
-            if run.start <= index < run.stop:
+            if run.start <= index < run.stop and not (self._open and index == routed.cut_line):
                 batch.rejects.update(self._reject(routed, index, self._default_table, reason))
         for name, places, scan in self._by_table(routed, run):
             if name is None and not self._default_table and len(scan.bad) == len(places):
@@ -192,8 +194,6 @@ class Reader:
         self, routed: Routed, index: int, table: str | None, reason: str, flag: str | None = None
     ) -> dict[int, Reject]:
         line = routed.lines.view(pa.binary())[index].as_py()
-        if self._open and not line.endswith(b"\n") and index in routed.bad:
-            return {}  # the stream was cut in mid-line
         reject = Reject(
             self._place(index), reason, line.removesuffix(b"\n"), table, flag, self._options.replayable
         )
@@ -201,6 +201,13 @@ class Reader:
 
     def _place(self, index: int) -> str:
         return f"{self._name}:{self._first_line + index}"
+
+
+def cut_short() -> TryAgain:
+    return TryAgain(
+        "the stream ended inside a transaction, which was not stored; all before it was.",
+        "Run capture and load again: they go on from the last commit.",
+    )
 
 
 def _check_names(schema: Schema) -> None:

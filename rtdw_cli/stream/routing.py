@@ -44,6 +44,8 @@ class Routed:
     controls: dict[int, ControlLine] = field(default_factory=dict)
     bad: dict[int, str] = field(default_factory=dict)
 
+    cut_line: int | None = None  # the last, if it stops before its object does
+
     def pick(self, places: Indices) -> pa.StringArray:
         if places[-1] - places[0] + 1 == len(places):
             return self.lines.slice(int(places[0]), len(places))
@@ -58,6 +60,10 @@ def route(block: bytes) -> Routed:
     left = np.arange(len(routed.lines))
     if not (data[offsets[:-1]] == ord("{")).all():
         left = left[~mask(pc.match_substring_regex(routed.lines.view(pa.binary()), r"^\s*$"))]
+    if len(left) and not block.endswith(b"\n") and left[-1] == len(routed.lines) - 1:
+        _decode(routed, left[-1:], _ADDRESS)
+        if routed.bad:
+            routed.cut_line, left = int(left[-1]), left[:-1]
     if not len(left):
         return routed
     if not block.startswith(b'{"_') and not _may_have_addresses(data):

@@ -11,9 +11,10 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from rtdw_cli.errors import BadData, Failure, TryAgain, UsageError
+from rtdw_cli.errors import BadData, Failure, UsageError
 from rtdw_cli.stream import values
 from rtdw_cli.stream.events import Batch, Declared, Event, Open, Pause, Reject, Truncate
+from rtdw_cli.stream.reader import cut_short
 from rtdw_cli.stream.shape import Shape
 from rtdw_cli.warehouse import rejects
 from rtdw_cli.warehouse.commit import Committer
@@ -251,10 +252,7 @@ class Loader:
             self._commit()
         if self._has_changes_without_commit():
             self._folder.finish()
-            raise TryAgain(
-                "the stream ended inside a transaction, which was not stored; all before it was.",
-                "Run capture and load again: they go on from the last commit.",
-            )
+            raise cut_short()
         self._start_afresh()
 
     def _commit(self) -> None:
