@@ -26,11 +26,13 @@ class ChangeLines:
             sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         )
 
-    def __call__(self, event: Event) -> None:
-        if isinstance(event, Batch) and event.rows:
-            lines = [line for rows in event.rows for line in self._lines(rows)]
-            order = np.argsort(np.concatenate([rows.lines for rows in event.rows]))
-            print("\n".join(lines[index] for index in order), flush=True)
+    def __call__(self, events: Iterator[Event]) -> Iterator[Event]:
+        for event in events:
+            if isinstance(event, Batch) and event.rows:
+                lines = [line for rows in event.rows for line in self._lines(rows)]
+                order = np.argsort(np.concatenate([rows.lines for rows in event.rows]))
+                print("\n".join(lines[index] for index in order), flush=True)
+            yield event
 
     def _lines(self, rows: Rows) -> Iterator[str]:
         assert rows.tx is not None and rows.ts is not None
@@ -44,7 +46,8 @@ class ChangeLines:
             values = {name: (old[name][index], new[name][index]) for name in new}
             fields = self._fields(op, rows.shape.key, values)
             stamp = self._paint(f"{time[:19].replace('T', ' ')} #{seq}", _DIM)
-            yield f"{stamp} {self._paint(OPS[op], _COLOURS[op])} {self._paint(printable(rows.table), _BOLD)} {fields}"
+            table = self._paint(printable(rows.table), _BOLD)
+            yield f"{stamp} {self._paint(OPS[op], _COLOURS[op])} {table} {fields}"
 
     def _fields(self, op: int, key: tuple[str, ...], values: dict[str, tuple[str, str]]) -> str:
         """Of an update, the key and what has changed; but a row with no key is known only by all of it."""

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -45,14 +46,16 @@ def tail(
         str | None,
         typer.Option(
             metavar="SQL",
-            help="Only rows that meet a condition. One that comes to meet it shows as an insert, and one that ceases to as a delete.",
+            help="Only rows that meet a condition. One that comes to meet it shows as an insert, "
+            "and one that ceases to as a delete.",
         ),
     ] = None,
     cursor: Annotated[
         str | None,
         typer.Option(
             metavar="NAME",
-            help="Go on from where the last run with this name stopped. On a pipe it records what was written, not what was received.",
+            help="Go on from where the last run with this name stopped. "
+            "On a pipe it records what was written, not what was received.",
         ),
     ] = None,
     cursors: Annotated[
@@ -104,14 +107,15 @@ def tail(
         last = _ON_A_TERMINAL
 
     from rtdw_cli.commands.change_lines import ChangeLines
-    from rtdw_cli.serving.tail import Request, StreamOutput, run_tail
+    from rtdw_cli.serving.tail import Output, Request, run_tail, write_stream
     from rtdw_cli.warehouse.folder import Warehouse
 
     after = None if from_ is None else 0 if from_ == "start" else max(int(from_) - 1, 0)
     request = Request(tuple(tables or ()), where, tz, after, last, cursor, follow)
     is_text = format_ == Format.text if format_ else sys.stdout.isatty()
+    output: Output = ChangeLines(tz) if is_text else partial(write_stream, rows_only=rows_only)
     with Warehouse.open(warehouse) as opened:
-        run_tail(opened, request, ChangeLines(tz) if is_text else StreamOutput(rows_only), say)
+        run_tail(opened, request, output, say)
 
 
 def _manage_cursors(folder: Path, drop: str | None, as_table: bool) -> None:

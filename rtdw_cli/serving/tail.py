@@ -4,20 +4,29 @@ import hashlib
 import json
 import os
 import stat
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain, islice
+
+import numpy as np
+import pyarrow as pa
 
 from rtdw_cli.errors import Failure, UsageError
 from rtdw_cli.sources.source import pause
-from rtdw_cli.stream.events import Batch, Declared, Event, Open, Pause, Truncate
-from rtdw_cli.stream.writer import Writer, schema_line
+from rtdw_cli.stream.events import Batch, Commit, Declared, Event, Open, Pause, Truncate
+from rtdw_cli.stream.writer import Writer, render, schema_line
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.feed import Feed
 from rtdw_cli.warehouse.folder import Warehouse
 
+Output = Callable[[Iterator[Event]], Iterator[Event]]  # gives each event back once it is written to stdout
+
 _COMMAND = "tail"
+_THREADS = 2
 
 
 @dataclass(frozen=True)
@@ -35,24 +44,25 @@ class Request:
         return {"tables": sorted(set(self.tables)), "where": self.where}
 
 
-class StreamOutput:
-    """Writes events as the stream."""
+def write_stream(events: Iterator[Event], rows_only: bool = False) -> Iterator[Event]:
+    """An `Output` of NDJSON. Batches are spelled on other threads while the next are read."""
+    writer = Writer()
+    waiting: deque[tuple[Event, Future[pa.Buffer]]] = deque()
+    with ThreadPoolExecutor(_THREADS) as threads:
+        for event in chain(events, [Pause()]):
+            if isinstance(event, Batch):
+                waiting.append((event, threads.submit(render, Batch(event.rows) if rows_only else event)))
+            while len(waiting) > (_THREADS if isinstance(event, Batch) else 0):
+                batch, lines = waiting.popleft()
+                writer.write(lines.result())
+                yield batch
+            if isinstance(event, Open | Truncate | Declared) and not rows_only:
+                writer.control(schema_line(event) if isinstance(event, Declared) else event)
+            if not isinstance(event, Batch):
+                yield event
 
-    def __init__(self, rows_only: bool) -> None:
-        self._rows_only = rows_only
-        self._writer = Writer()
 
-    def __call__(self, event: Event) -> None:
-        if isinstance(event, Batch):
-            self._writer.batch(Batch(event.rows) if self._rows_only else event)
-        elif isinstance(event, Open | Truncate | Declared) and not self._rows_only:
-            self._writer.control(schema_line(event) if isinstance(event, Declared) else event)
-
-
-def run_tail(
-    warehouse: Warehouse, request: Request, show: Callable[[Event], None], warn: Callable[[str], None]
-) -> None:
-    """`show` must have written an event to stdout by the time it returns."""
+def run_tail(warehouse: Warehouse, request: Request, output: Output, warn: Callable[[str], None]) -> None:
     catalog, stdout = warehouse.catalog, Writer()
     cursor = None if request.cursor is None else Cursor.read(catalog, _COMMAND, request.cursor)
     after = _start(catalog, request, cursor)
@@ -67,15 +77,15 @@ def run_tail(
         # A cursor that is under way must not pass over changes, whatever -n says.
         last = None if cursor and cursor.seq is not None and request.after is None else request.last
         events = feed.follow(after, last) if request.follow else feed.read(after, last=last)
+        heading: list[Event] = [opening]
+        if cursor and request.after:  # it is placed even if no change follows
+            heading.append(Batch([], [Commit(opening.source, str(after))], np.zeros(1, np.int64)))
         with closing(events):
-            for event in _opened(opening, events):
-                show(event)
-                if isinstance(event, Pause):
-                    pause(stdout, 0)
+            for event in output(_headed(heading, events)):
+                if isinstance(event, Pause) and request.follow:
+                    pause(stdout, 0)  # ends the run if the reader has gone
                 elif cursor and isinstance(event, Batch) and event.commits:
                     cursor = _move(catalog, cursor, int(event.commits[-1].position), request)
-    if cursor and cursor.seq is None:  # made at the very end of the log
-        _move(catalog, cursor, after, request)
 
 
 def drop_cursor(catalog: Catalog, name: str) -> None:
@@ -105,7 +115,7 @@ def _start(catalog: Catalog, request: Request, cursor: Cursor | None) -> int:
         where = f" where {cursor.state['where']}" if cursor.state["where"] else ""
         raise UsageError(
             f"the cursor {cursor.name} follows {', '.join(cursor.state['tables']) or 'all tables'}{where}.",
-            f"Ask for the same, use another cursor, or to change what this one follows add --from {cursor.seq + 1}",
+            f"Ask for the same, or use another cursor. To change what it follows: --from {cursor.seq + 1}",
         )
     return cursor.seq
 
@@ -124,13 +134,10 @@ def _open_line(catalog: Catalog, request: Request, cursor: Cursor | None, after:
     return Open(f"tail-{catalog.id[:8]}{suffix}", str(after) if continues else None, files=True)
 
 
-def _opened(opening: Open, events: Iterator[Event]) -> Iterator[Event]:
+def _headed(heading: list[Event], events: Iterator[Event]) -> Iterator[Event]:
     """Nothing is written until the request has proved sound."""
-    first = next(events, None)
-    yield opening
-    if first is not None:
-        yield first
-        yield from events
+    first = list(islice(events, 1))
+    yield from chain(heading, first, events)
 
 
 def _move(catalog: Catalog, cursor: Cursor, seq: int, request: Request) -> Cursor:

@@ -1,7 +1,7 @@
 """The change log: what happened to a table between two `_seq`s, the same before and after any sweep.
 
-Everything that follows the warehouse reads it here. A truncate shows as deletes, and a changed key as a delete
-and an insert. Across tables, changes happened in the order of (_seq, _ord).
+It is read here as SQL, and in feed.py as the stream's events. A truncate shows as deletes, and a changed key
+as a delete and an insert. Across tables, changes happened in the order of (_seq, _ord).
 """
 
 from rtdw_cli.sql.connection import Connection
@@ -20,7 +20,7 @@ class ChangeLog:
 
     def __init__(self, connection: Connection, snapshot: Snapshot, name: str) -> None:
         self.table = snapshot.tables[name]
-        self.eras = Era.all(connection, self.table, snapshot.files(name))
+        self._eras = Era.all(connection, self.table, snapshot.files(name))
 
     def weighted(self, after: int, upto: int) -> str:
         """Rows as a query sees them, with a `_weight` of -1 for each old one and +1 for each new one."""
@@ -31,7 +31,7 @@ class ChangeLog:
         )
         return union(
             select
-            for era in self.eras
+            for era in self._eras
             for select in (
                 f"SELECT {fields}1 AS _weight, _seq, _ord, _ts FROM {era.began(after, upto)}",
                 f"SELECT {fields}-1, _end_seq, _end_ord, _end_ts FROM {era.ended(after, upto)}",
@@ -41,24 +41,23 @@ class ChangeLog:
     def paired(self, after: int, upto: int) -> str:
         """One row a change: `_seq`, `_ord`, `_ts`, `_op`, and each column in its stored type, twice.
 
-        Under its alias is the new value, or for a delete the old one. Under `old_` and its alias is an update's old value.
-        The deletes of one truncate share an `_ord`.
+        Under its alias is the new value, or for a delete the old one. Under `old_` and its alias is an
+        update's old value. The deletes of one truncate share an `_ord`.
         """
-        return union(f"FROM {self.paired_in(era, after, upto)}" for era in self.eras)
-
-    def paired_in(self, era: Era, after: int, upto: int) -> str:
-        """`paired`, for the time in which the table had one key."""
         aliases = [column.alias for column in self.table.columns]
         new = "".join(f", new.{alias}" for alias in aliases)
         old = "".join(f", old.{alias} AS old_{alias}" for alias in aliases)
         deleted = "".join(f", {alias}" for alias in aliases) + ", NULL" * len(aliases)
-        ended = era.ended(after, upto)
-        return union(
-            [
+        selects = []
+        for era in self._eras:
+            ended = era.ended(after, upto)
+            selects += [
                 # A bag's old row ends one step before its new one begins.
-                f"SELECT new._seq, new._ord, new._ts, if(old._ord IS NULL, 'insert', 'update') AS _op{new}{old}"
-                f" FROM {era.began(after, upto)} AS new LEFT JOIN (FROM {ended} WHERE _end_op = 'update') AS old"
+                "SELECT new._seq, new._ord, new._ts, if(old._ord IS NULL, 'insert', 'update') AS _op"
+                f"{new}{old} FROM {era.began(after, upto)} AS new"
+                f" LEFT JOIN (FROM {ended} WHERE _end_op = 'update') AS old"
                 f" ON new._ord = old._end_ord + {int(era.is_bag)}",
-                f"SELECT _end_seq, _end_ord, _end_ts, 'delete'{deleted} FROM {ended} WHERE _end_op = 'delete'",
+                f"SELECT _end_seq, _end_ord, _end_ts, 'delete'{deleted}"
+                f" FROM {ended} WHERE _end_op = 'delete'",
             ]
-        )
+        return union(selects)

@@ -1,4 +1,4 @@
-"""A condition on rows, applied to changes: a row that comes to meet it is inserted, and one that ceases to is deleted."""
+"""A user's condition on rows, as a filter of versions."""
 
 import duckdb
 
@@ -10,8 +10,7 @@ from rtdw_cli.stream.shape import distinct_names
 from rtdw_cli.warehouse.records import Table
 from rtdw_cli.warehouse.views import typed
 
-_STAMPS = ("_op", "_seq", "_ts")
-_OURS = (*_STAMPS, "_tx", "_table", "_change", "_is_met")
+_STAMPS = {"_op": "VARCHAR", "_seq": "BIGINT", "_ts": "TIMESTAMPTZ"}
 
 
 class MissingColumn(UsageError):
@@ -30,13 +29,13 @@ class Condition:
                 "For example: --where \"city = 'Oslo'\"",
             ) from None
         self._sql = f"(\n{sql}\n)"  # it may end in a comment
+        self.may_read_op = "_op" in sql.lower()
 
     def check(self, connection: Connection, table: Table) -> None:
-        fields = ["'' AS _op", "0::BIGINT AS _seq", "now() AS _ts"]
-        fields += [f"NULL::{types.stored_as(column.type)} AS {column.alias}" for column in table.live_columns]
-        empty = f"(SELECT change AS _change FROM (SELECT {', '.join(fields)} LIMIT 0) AS change)"
+        fields = _STAMPS | {column.alias: types.stored_as(column.type) for column in table.live_columns}
+        nulls = ", ".join(f"NULL::{type_} AS {name}" for name, type_ in fields.items())
         try:
-            connection.execute(f"SELECT 1 FROM {_as_rows(table, empty, '')} WHERE {self._sql}").fetchall()
+            connection.execute(f"FROM {self.filter(table, f'(SELECT {nulls} LIMIT 0)')}").fetchall()
         except duckdb.Error as error:
             kind = MissingColumn if "Referenced column" in str(error) else UsageError
             raise kind(
@@ -44,32 +43,17 @@ class Condition:
                 f"Its columns: {', '.join(column.label for column in table.live_columns)}",
             ) from None
 
-    def apply(self, table: Table, paired: str) -> str:
-        """What `ChangeLog.paired` would give if the table held only the rows that meet the condition."""
-        met = f"{self._sql} IS TRUE"
-        packed = f"(SELECT change AS _change FROM {paired} AS change)"
-        new = f"(SELECT _change, {met} AS _is_met FROM {_as_rows(table, packed, '')})"
-        both = f"""(
-            SELECT _change.*, _is_met, CASE WHEN _op = 'update' THEN {met} ELSE false END AS _was_met
-            FROM {_as_rows(table, new, "old_")}
-        )"""
-        fields = ["if(_op != 'update' OR _is_met = _was_met, _op, if(_is_met, 'insert', 'delete')) AS _op"]
-        for alias in (column.alias for column in table.live_columns):
-            fields.append(f"if(_is_met, {alias}, old_{alias}) AS {alias}")
-            fields.append(f"if(_is_met AND _was_met, old_{alias}, NULL) AS old_{alias}")
-        return f"(SELECT * EXCLUDE (_is_met, _was_met) REPLACE ({', '.join(fields)}) FROM {both} WHERE _is_met OR _was_met)"
-
-
-def _as_rows(table: Table, changes: str, prefix: str) -> str:
-    """Beside each `_change`, its new or its old row under the names that users know."""
-    columns = table.live_columns
-    labels = distinct_names((column.label for column in columns), _OURS)
-    fields = [f"_change.{name} AS {name}" for name in _STAMPS]
-    fields += ["_change._seq AS _tx", f"{literal(table.name)} AS _table"]
-    for column, label in zip(columns, labels, strict=True):
-        value = "NULL" if column.type == types.UNKNOWN else typed(column, f"_change.{prefix}{column.alias}")
-        fields.append(f"{value} AS {identifier(label)}")
-    return f"(SELECT *, {', '.join(fields)} FROM {changes}) AS {identifier(table.label)}"
+    def filter(self, table: Table, versions: str) -> str:
+        """Those that meet it, of a relation with `_op`, `_seq`, `_ts`, and columns under their aliases."""
+        columns = table.live_columns
+        labels = distinct_names((column.label for column in columns), [*_STAMPS, "_tx", "_table", "_version"])
+        fields = [*_STAMPS, "_seq AS _tx", f"{literal(table.name)} AS _table"]
+        for column, label in zip(columns, labels, strict=True):
+            value = "NULL" if column.type == types.UNKNOWN else typed(column, f"_version.{column.alias}")
+            fields.append(f"{value} AS {identifier(label)}")
+        # Our own names are packed away, since a user's column may be called c1.
+        named = f"(SELECT _version, {', '.join(fields)} FROM {versions} AS _version)"
+        return f"(SELECT _version.* FROM {named} AS {identifier(table.label)} WHERE {self._sql})"
 
 
 def _first_line(error: duckdb.Error) -> str:

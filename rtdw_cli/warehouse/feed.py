@@ -5,12 +5,14 @@
 
 - A `Declared` comes before a table's first rows, and again when its shape changes. Rows have today's columns.
 - In a `Batch`, each row's `tx` is its `_seq`. Updates and deletes have the whole old row in `before`, and a
-  delete has it in `values` too. A `Commit` follows the last row of each `_seq`, with that number as its position,
-  and one ends every range, rows or no rows. A large `_seq` spans many batches.
-- A `Truncate` comes only where a table's key changes, after the deletes of all its rows, so it removes nothing.
+  delete has it in `values` too. A `Commit` follows the last row of each `_seq`, with that number as its
+  position, and one ends every range, rows or no rows. A large `_seq` spans many batches.
+- A `Truncate` comes only where a key changes, after the deletes of the table's rows, so it removes nothing.
 """
 
+import tempfile
 from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
 from types import TracebackType
 from typing import Self
 
@@ -23,23 +25,28 @@ from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.events import Batch, Commit, Declared, Pause, Truncate
 from rtdw_cli.stream.shape import Shape
 from rtdw_cli.stream.spelling import as_text
-from rtdw_cli.warehouse.changes import ChangeLog
 from rtdw_cli.warehouse.conditions import Condition, MissingColumn
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.lanes import Lane, merge, shape_of
+from rtdw_cli.warehouse.lanes import Lane, shape_of
 from rtdw_cli.warehouse.query import explain
 from rtdw_cli.warehouse.records import REJECTS, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
+from rtdw_cli.warehouse.turns import turns
 
 Change = Declared | Truncate | Batch
 
-_MEMORY = "220MB"
+_MEMORY = "200MB"
 _IDLE_SECONDS = 0.25
 _WIDENING = 16
 
 
 class Feed:
+    """No `tables` means all that have the condition's columns, but for derived ones and rejects.
+
+    `source` is the name in the commits, and `tz` the condition's time zone.
+    """
+
     def __init__(
         self,
         warehouse: Warehouse,
@@ -48,8 +55,6 @@ class Feed:
         where: str | None = None,
         tz: str = "UTC",
     ) -> None:
-        """`source` goes in the commits. No `tables` means all that have the condition's columns, but for derived
-        ones and rejects. `tz` is the condition's time zone."""
         self._warehouse = warehouse
         self._source = source
         self._named = set(tables)
@@ -74,7 +79,7 @@ class Feed:
     def check_tables(self) -> None:
         """Refuse a named table that does not exist. Without this, the feed waits for it."""
         labels = self._warehouse.catalog.labels()
-        if missing := sorted(self._named - labels.keys() - set(labels.values())):
+        if missing := sorted(self._named - labels.keys() - {*labels.values(), "rejects"}):
             raise Failure(
                 f"there is no table {missing[0]}.",
                 f"The tables: {', '.join(sorted(labels.values())) or 'none yet'}",
@@ -83,12 +88,12 @@ class Feed:
     def read(
         self, after: int, upto: int | None = None, last: int | None = None
     ) -> Generator[Change, None, None]:
-        """The changes with `after < _seq <= upto`, by default up to the present; or only the `last` so many."""
+        """The changes with `after < _seq <= upto`, by default up to now; or only the `last` so many."""
         with self._warehouse.snapshot(self.wants) as snapshot:
             yield from self.between(snapshot, after, snapshot.seq if upto is None else upto, last)
 
     def follow(self, after: int, last: int | None = None) -> Generator[Change | Pause, None, None]:
-        """`read`, and then each change as it is stored. While there is none, a `Pause` comes every so often."""
+        """`read`, then each change as it is stored. While there is none, a `Pause` comes now and then."""
         while True:
             with self._warehouse.snapshot(self.wants) as snapshot:
                 yield from self.between(snapshot, after, snapshot.seq, last)
@@ -100,18 +105,23 @@ class Feed:
     def between(self, snapshot: Snapshot, after: int, upto: int, last: int | None = None) -> Iterator[Change]:
         """`read`, in a snapshot that the caller holds open."""
         try:
-            logs = [ChangeLog(self._connection, snapshot, table.name) for table in self._chosen(snapshot)]
-            lanes, skipped = (
-                (self._lanes(logs, after, upto), 0) if last is None else self._last(logs, after, upto, last)
-            )
-            for log in logs:
-                yield from self._declare(self._era_at(log, after), after)
-            unclosed = yield from self._batches(lanes, skipped)
-            for log in logs:
-                if log.table.last_seq <= upto:  # its new key may have no rows yet
-                    yield from self._declare(log.eras[-1], upto)
+            tables = [
+                Era.all(self._connection, each, snapshot.files(each.name)) for each in self._chosen(snapshot)
+            ]
+            with tempfile.TemporaryDirectory(dir=self._warehouse.temporary) as folder:
+                all_eras, scratch = [era for eras in tables for era in eras], Path(folder)
+                if last is None:
+                    lanes, skipped = self._lanes(all_eras, after, upto, scratch), 0
+                else:
+                    lanes, skipped = self._last(all_eras, after, upto, scratch, last)
+                for eras in tables:
+                    yield from self._declare(self._era_at(eras, after), after)
+                unclosed = yield from self._batches(lanes, skipped, scratch)
         except duckdb.Error as error:
             raise explain(self._warehouse, error) from error
+        for eras in tables:
+            if eras[-1].table.last_seq <= upto:  # a new key may have no rows yet
+                yield from self._declare(eras[-1], upto)
         commits = [unclosed] if unclosed else []
         if upto > (int(unclosed.position) if unclosed else after):
             commits.append(Commit(self._source, str(upto)))
@@ -120,12 +130,9 @@ class Feed:
             yield Batch([], commits, np.arange(self._line - len(commits), self._line))
 
     def _chosen(self, snapshot: Snapshot) -> list[Table]:
-        tables = [
-            table
-            for table in snapshot.tables.values()
-            if self.wants(table.name, table.label)
-            and (self._named or not (table.is_derived or table.name == REJECTS))
-        ]
+        tables = [table for table in snapshot.tables.values() if self.wants(table.name, table.label)]
+        if not self._named:
+            tables = [table for table in tables if not table.is_derived and table.name != REJECTS]
         misfits = {table.name: error for table in tables if (error := self._misfit(table))}
         if misfits and (self._named or len(misfits) == len(tables)):
             raise next(iter(misfits.values()))
@@ -141,86 +148,89 @@ class Feed:
                 self._misfits[key] = error
         return self._misfits.get(key)
 
-    def _lanes(self, logs: list[ChangeLog], after: int, upto: int) -> list[Lane]:
-        lanes = []
-        for log in logs:
-            for era in log.eras:
-                if (
-                    any(each.last_seq > after and each.first_seq <= upto for each, _ in era.files)
-                    and after < upto
-                ):
-                    changes = log.paired_in(era, after, upto)
-                    lanes.append(
-                        Lane(era, self._condition.apply(log.table, changes) if self._condition else changes)
-                    )
-        return lanes
+    def _lanes(self, eras: list[Era], after: int, upto: int, scratch: Path) -> list[Lane]:
+        return [
+            Lane.of(era, after, upto, self._condition, scratch)
+            for era in eras
+            if any(after < min(each.last_seq, upto) and each.first_seq <= upto for each, _ in era.files)
+        ]
 
-    def _last(self, logs: list[ChangeLog], after: int, upto: int, count: int) -> tuple[list[Lane], int]:
+    def _last(
+        self, eras: list[Era], after: int, upto: int, scratch: Path, count: int
+    ) -> tuple[list[Lane], int]:
         """Lanes that end with the last `count` changes, and how many they have before those."""
         reach = 1
         while count:
-            lanes = self._lanes(logs, max(after, upto - reach), upto)
-            found = sum(lane.count(count) for lane in lanes)
+            lanes = [lane.last(count) for lane in self._lanes(eras, max(after, upto - reach), upto, scratch)]
+            found = sum(lane.count() for lane in lanes)
             if found >= count or upto - reach <= after:
-                return [lane.last(count) for lane in lanes], max(found - count, 0)
+                return lanes, max(found - count, 0)
             reach *= _WIDENING
         return [], 0
 
-    def _era_at(self, log: ChangeLog, seq: int) -> Era:
+    def _era_at(self, eras: list[Era], seq: int) -> Era:
         """The era that a reader who has come as far as `seq` knows."""
-        if log.table.name in self._declared:
-            return log.eras[min(self._declared[log.table.name][0], len(log.eras) - 1)]
-        used = [era for era in log.eras if era.files]
-        if log.table.last_seq <= seq or not used:
-            return log.eras[-1]
+        table = eras[-1].table
+        if table.name in self._declared:
+            return eras[min(self._declared[table.name][0], len(eras) - 1)]
+        used = [era for era in eras if era.files]
+        if table.last_seq <= seq or not used:
+            return eras[-1]
         begun = (era for era in reversed(used) if any(each.first_seq <= seq for each, _ in era.files))
         return next(begun, used[0])
 
     def _declare(self, era: Era, seq: int) -> Iterator[Change]:
-        name, now = era.table.name, (era.number, shape_of(era))
-        known = self._declared.get(name)
-        if known != now:
-            self._declared[name] = now
-            yield Declared(name, now[1])
-            if known and known[0] != era.number:
-                yield Truncate(name, seq)
+        name, shape = era.table.name, shape_of(era)
+        known, self._declared[name] = self._declared.get(name), (era.number, shape)
+        if known != (era.number, shape):
+            yield Declared(name, shape)
+        if known and known[0] != era.number:
+            yield Truncate(name, seq)
 
-    def _batches(self, lanes: list[Lane], skipped: int) -> Generator[Change, None, Commit | None]:
+    def _batches(
+        self, lanes: list[Lane], skipped: int, scratch: Path
+    ) -> Generator[Change, None, Commit | None]:
         """Returns the commit of the last rows, which is still to be sent."""
+        # One query runs at a time, so the largest lane's starts last, and the others wait on disk.
+        by_size = sorted(range(len(lanes)), key=lambda index: lanes[index].size)
+        streams = {index: lanes[index].start(len(lanes), scratch, index == by_size[-1]) for index in by_size}
         unclosed = None
-        for turn in merge(lanes, self._warehouse.temporary):
-            seqs, ords = (
-                np.concatenate([piece[name].to_numpy() for _, piece in turn]) for name in ("_seq", "_ord")
-            )
-            order = np.lexsort((ords, seqs)) if len(turn) > 1 else np.arange(len(seqs))
-            # Rows take the odd lines, which leaves room before each for a commit.
-            lines = np.empty_like(order)
-            lines[order] = self._line + 1 + 2 * np.arange(len(order))
-            shares = np.split(lines, np.cumsum([len(piece) for _, piece in turn])[:-1])
-            rows = [lane.rows(piece, share) for (lane, piece), share in zip(turn, shares, strict=True)]
-            seqs = seqs[order]
-            ends = np.append(np.flatnonzero(np.diff(seqs)), len(seqs) - 1)
-            times = as_text(pa.concat_arrays([each.ts for each in rows]).take(order[ends]), "timestamptz")
-            commits = [
-                Commit(self._source, str(seq), ts)
-                for seq, ts in zip(seqs[ends].tolist(), times.to_pylist(), strict=True)
-            ]
-            commit_lines = self._line + 2 + 2 * ends[:-1]
-            if unclosed and int(unclosed.position) != seqs[0]:
-                commits, commit_lines = [unclosed, *commits], np.append(self._line, commit_lines)
-            batch, unclosed = Batch(rows, commits[:-1], commit_lines), commits[-1]
-            if skipped:
-                batch = batch.split(self._line + 1 + 2 * skipped)[1]
-                if skipped >= len(seqs):
-                    unclosed = None
-                skipped = max(skipped - len(seqs), 0)
-            self._line += 2 * len(seqs)
-            for (lane, _), each in sorted(zip(turn, rows, strict=True), key=lambda pair: pair[1].lines[0]):
-                if self._declared[each.table][0] != lane.era.number:
-                    head, batch = batch.split(int(each.lines[0]))
+        for turn in turns([streams[index] for index in range(len(lanes))]):
+            start = self._line
+            whole, unclosed = self._batch([(lanes[index], piece) for index, piece in turn.items()], unclosed)
+            batch = whole.split(start + 1 + 2 * skipped)[1] if skipped else whole
+            skipped = max(skipped - sum(map(len, whole.rows)), 0)
+            if not batch.rows:
+                unclosed = None
+            for index, rows in sorted(zip(turn, whole.rows, strict=True), key=lambda pair: pair[1].lines[0]):
+                if self._declared[rows.table][0] != lanes[index].era.number:
+                    head, batch = batch.split(int(rows.lines[0]))
                     if head.rows or head.commits:
                         yield head
-                    yield from self._declare(lane.era, each.tx[0].as_py())
+                    yield from self._declare(lanes[index].era, turn[index]["_seq"][0].as_py())
             if batch.rows:
                 yield batch
         return unclosed
+
+    def _batch(
+        self, pieces: list[tuple[Lane, pa.RecordBatch]], unclosed: Commit | None
+    ) -> tuple[Batch, Commit]:
+        """The pieces interleaved; and the last row's commit, which is due only if no more of its rows come."""
+        seqs, ords, times = (
+            pa.concat_arrays([piece[name] for _, piece in pieces]) for name in ("_seq", "_ord", "_ts")
+        )
+        order = np.lexsort((ords.to_numpy(), seqs.to_numpy())) if len(pieces) > 1 else np.arange(len(seqs))
+        lines = np.empty_like(order)
+        lines[order] = self._line + 1 + 2 * np.arange(len(order))  # with room before each for a commit
+        shares = np.split(lines, np.cumsum([len(piece) for _, piece in pieces])[:-1])
+        rows = [lane.rows(piece, share) for (lane, piece), share in zip(pieces, shares, strict=True)]
+
+        ends = order[np.append(np.flatnonzero(np.diff(seqs.to_numpy()[order])), -1)]  # each _seq's last row
+        stamps = zip(
+            seqs.take(ends).to_pylist(), as_text(times.take(ends), "timestamptz").to_pylist(), strict=True
+        )
+        commits, commit_lines = [Commit(self._source, str(seq), ts) for seq, ts in stamps], lines[ends] + 1
+        if unclosed and unclosed.position != commits[0].position:
+            commits, commit_lines = [unclosed, *commits], np.append(self._line, commit_lines)
+        self._line += 2 * len(order)
+        return Batch(rows, commits[:-1], commit_lines[:-1]), commits[-1]

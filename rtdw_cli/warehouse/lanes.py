@@ -1,26 +1,39 @@
-"""Lanes: the changes of one table under one key, in order; and merging several lanes into one order."""
+"""A lane: the changes of one table under one key, as two ordered streams: the new rows and the old ones.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+`ChangeLog.paired` joins the two in SQL, but that join and a sort of its wide rows don't fit a small budget of
+memory together. Ordered streams pair off as they pass, and new rows are mostly stored in order already.
+
+Here `_ord` is twice the stored one, less one for a delete, so that two rows share one only if they are the
+halves of an update, or deletes of one truncate. A condition filters each stream alone: an update that is left
+with only its new half is an insert, and with only its old half a delete.
+"""
+
+import math
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from rtdw_cli.sql.quoting import literal, read_parquet
 from rtdw_cli.stream.arrays import INSTANT, Indices, arrow_type
-from rtdw_cli.stream.events import DELETE, INSERT, OPS, UPDATE, Rows
+from rtdw_cli.stream.events import DELETE, INSERT, UPDATE, Rows
 from rtdw_cli.stream.shape import Shape
+from rtdw_cli.warehouse.conditions import Condition
 from rtdw_cli.warehouse.era import Era
-from rtdw_cli.warehouse.records import StoredColumn
+from rtdw_cli.warehouse.records import DELTA, REALTIME, StoredColumn
+from rtdw_cli.warehouse.turns import Chunks, spooled, turns
 from rtdw_cli.warehouse.writing import rows_in
-
-Chunks = Iterator[pa.RecordBatch]  # none is empty
 
 _CHUNK_ROWS = 32_768
 _CHUNK_BYTES = 4 << 20
-_WAITING_BYTES = 32 << 20  # for the current chunks of all lanes together
+_WAITING_BYTES = 16 << 20  # for the current chunks of all lanes together
+_SLICE_BYTES = 128 << 20  # of unmerged changes, whose old rows are found in one go
+_CHEAP_TO_SORT = 50_000
 
 
 def columns_of(era: Era) -> list[StoredColumn]:
@@ -37,7 +50,40 @@ def shape_of(era: Era) -> Shape:
 @dataclass(frozen=True)
 class Lane:
     era: Era
-    changes: str  # a relation like `ChangeLog.paired`
+    new: str  # relations of `_seq`, `_ord`, `_ts` and the columns
+    old: str
+    may_be_ordered: bool  # `new` is a plain scan, which always gives its rows in the same order
+
+    @classmethod
+    def of(cls, era: Era, after: int, upto: int, condition: Condition | None, scratch: Path) -> Self:
+        values = "".join(f", {column.alias}" for column in era.table.columns)
+        reads_op = condition is not None and condition.may_read_op
+
+        def filtered(select: str) -> str:
+            return condition.filter(era.table, f"({select})") if condition else f"({select})"
+
+        def old_rows(part: Era) -> str:
+            # A bag's old row ends one step before its new one begins.
+            ord_ = f"2 * _end_ord + if(_end_op = 'delete', -1, {2 * part.is_bag})"
+            stamps = f"_end_op AS _op, _end_seq AS _seq, {ord_} AS _ord, _end_ts AS _ts"
+            return f"SELECT {stamps}{values} FROM {part.ended(after, upto)}"
+
+        def new_rows(part: Era) -> str:
+            rows = f"(SELECT _seq, 2 * _ord AS _ord, _ts{values} FROM {part.began(after, upto)})"
+            if reads_op:
+                updates = f"(SELECT _ord, _op FROM ({old_rows(part)}))"
+                joined = f"{rows} LEFT JOIN {updates} USING (_ord)"
+                return f"SELECT * REPLACE (coalesce(_op, 'insert') AS _op) FROM {joined}"
+            return f"SELECT *, NULL::VARCHAR AS _op FROM {rows}"
+
+        is_plain = not (reads_op or era.table.disordered)
+        new = (
+            filtered(new_rows(era))
+            if is_plain
+            else _in_slices(era, after, lambda part: filtered(new_rows(part)), scratch)
+        )
+        old = _in_slices(era, after, lambda part: filtered(old_rows(part)), scratch)
+        return cls(era, new, old, may_be_ordered=is_plain and condition is None)
 
     @cached_property
     def shape(self) -> Shape:
@@ -47,92 +93,98 @@ class Lane:
     def size(self) -> int:
         return sum(segment.size for segment, _ in self.era.files)
 
-    def count(self, limit: int) -> int:
-        query = f"SELECT count(*) FROM (SELECT 1 FROM {self.changes} LIMIT {limit})"
-        return int(self.era.connection.execute(query).fetchall()[0][0])
+    def count(self) -> int:
+        both = f"(SELECT _ord FROM {self.new}) FULL JOIN (SELECT _ord FROM {self.old}) USING (_ord)"
+        return int(self.era.connection.execute(f"SELECT count(*) FROM {both}").fetchall()[0][0])
 
-    def last(self, count: int) -> "Lane":
-        backwards = ", ".join(f"{name} DESC NULLS FIRST" for name in self._order)
-        return Lane(self.era, f"(FROM {self.changes} ORDER BY {backwards} LIMIT {count})")
+    def last(self, count: int) -> Self:
+        """A lane that ends with the same `count` changes. Any before those may lack a half."""
+        backwards = ", ".join(f"{name} DESC NULLS FIRST" for name in self._old_order)
+        new = f"(FROM {self.new} ORDER BY _ord DESC LIMIT {count})"
+        old = f"(FROM {self.old} ORDER BY {backwards} LIMIT {count})"
+        return replace(self, new=new, old=old, may_be_ordered=False)
 
-    def chunks(self, size: int) -> Chunks:
-        """In order, about `size` bytes at a time. The connection is busy until the last has been taken."""
-        op = " ".join(f"WHEN '{name}' THEN {code}" for code, name in enumerate(OPS))
-        fields = ["_seq", "_ord", "_ts", f"(CASE _op {op} END)::TINYINT AS _code"]
-        for prefix in ("", "old_"):
-            for column in columns_of(self.era):
-                cast = "::VARCHAR" * (column.type == "uuid")
-                fields.append(f"{prefix}{column.alias}{cast} AS _{prefix}{column.alias}")
-        query = f"SELECT {', '.join(fields)} FROM {self.changes} ORDER BY {', '.join(self._order)}"
-        reader = self.era.connection.sql(query).to_arrow_reader(min(_CHUNK_ROWS, rows_in(self.era, size)))
-        return (chunk for chunk in reader if len(chunk))
+    def start(self, lanes: int, scratch: Path, keeps_connection: bool) -> Chunks:
+        """The changes in order, for `rows`. Unless the lane may keep the connection busy, they wait on disk."""
+        size = min(_CHUNK_ROWS, rows_in(self.era, min(_CHUNK_BYTES, _WAITING_BYTES // lanes)))
+        old = spooled(self._read(self.old, self._old_order, size), scratch)
+        new = self._read(self.new, [] if self._is_ordered() else ["_ord"], size)
+        halves = turns([new if keeps_connection else spooled(new, scratch), old], keep_ties_together=True)
+        return (_paired(turn.get(0), turn.get(1)) for turn in halves)
 
     def rows(self, chunk: pa.RecordBatch, lines: Indices) -> Rows:
-        columns = columns_of(self.era)
-        names = [column.name for column in columns]
-        new, old = (
-            [chunk[f"_{prefix}{column.alias}"].cast(arrow_type(column.type)) for column in columns]
-            for prefix in ("", "old_")
-        )
-        ops = chunk["_code"].to_numpy().astype(np.int64)
-        if (ops == DELETE).any():
-            is_update = pa.array(ops == UPDATE)
-            old = [pc.if_else(is_update, *pair) for pair in zip(old, new, strict=True)]
+        names = list(self.shape.columns)
+        values = pa.table([chunk[column.alias] for column in columns_of(self.era)], names)
         before = None
-        if names and (ops != INSERT).any():
-            before = pa.StructArray.from_arrays(old, names, mask=pa.array(ops == INSERT))
-        values, ts = pa.table(new, names), chunk["_ts"].view(INSTANT)
+        if names and "_before" in chunk.column_names:
+            old = chunk["_before"]
+            before = pa.StructArray.from_arrays(old.flatten(), names, mask=old.is_null())
+        ops, ts = chunk["_op"].to_numpy(), chunk["_ts"].view(INSTANT)
         return Rows(self.era.table.name, self.shape, values, ops, lines, chunk["_seq"], ts, before)
 
     @property
-    def _order(self) -> list[str]:
-        """Within a table `_ord` rises with `_seq`. Only the deletes of a truncate share one."""
-        ties = [each.alias for each in columns_of(self.era)] if self.era.is_bag else self.era.key
-        return ["_ord", *(f"CASE WHEN _op = 'delete' THEN {alias} END" for alias in ties)]
+    def _old_order(self) -> list[str]:
+        """Within a table `_ord` rises with `_seq`. The deletes of a truncate go by key."""
+        return [
+            "_ord",
+            *([column.alias for column in columns_of(self.era)] if self.era.is_bag else self.era.key),
+        ]
+
+    def _is_ordered(self) -> bool:
+        if not self.may_be_ordered or sum(segment.rows for segment, _ in self.era.files) < _CHEAP_TO_SORT:
+            return False
+        previous = -1
+        for chunk in self.era.connection.sql(f"SELECT _ord FROM {self.new}").to_arrow_reader(1 << 18):
+            ords = np.append(previous, chunk["_ord"].to_numpy())
+            if (ords[1:] < ords[:-1]).any():
+                return False
+            previous = ords[-1]
+        return True
+
+    def _read(self, relation: str, order: list[str], size: int) -> Chunks:
+        columns = columns_of(self.era)
+        fields = "".join(f", {each.alias}{'::VARCHAR' * (each.type == 'uuid')}" for each in columns)
+        stamps = [("_seq", pa.int64()), ("_ord", pa.int64()), ("_ts", INSTANT)]
+        schema = pa.schema([*stamps, *((column.alias, arrow_type(column.type)) for column in columns)])
+        query = f"SELECT _seq, _ord, _ts{fields} FROM {relation} AS stored"
+        if order:
+            query += f" ORDER BY {', '.join(f'stored.{name}' for name in order)}"
+        reader = self.era.connection.sql(query).to_arrow_reader(size)
+        return (chunk.rename_columns(schema.names).cast(schema) for chunk in reader if len(chunk))
 
 
-def merge(lanes: Sequence[Lane], spool: Path) -> Iterator[list[tuple[Lane, pa.RecordBatch]]]:
-    """Pieces of the lanes, in turns. All of one turn comes before all of the next, by (_seq, _ord, lane)."""
-    sources = _start(lanes, spool)
-    heads = {index: head for index, source in enumerate(sources) if (head := next(source, None))}
-    while heads:
-        seq, ord_, first = min(
-            (head["_seq"][-1].as_py(), head["_ord"][-1].as_py(), index) for index, head in heads.items()
+def _in_slices(era: Era, after: int, relation: Callable[[Era], str], scratch: Path) -> str:
+    """A relation that joins unmerged changes by key; if they are many, for a share of the keys at a time."""
+    unmerged = sum(segment.rows for segment, _ in era.of_kind(DELTA, REALTIME, after=after))
+    if unmerged < min(_CHEAP_TO_SORT, rows_in(era, _CHUNK_BYTES)):
+        return relation(era)
+    count = math.ceil(unmerged / rows_in(era, _SLICE_BYTES))
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    group = rows_in(era, _CHUNK_BYTES)
+    options = f"FORMAT parquet, COMPRESSION lz4, PRESERVE_ORDER false, ROW_GROUP_SIZE {group}"
+    for index in range(count):
+        part = replace(era, where=f"hash({era.keys}) % {count} = {index}") if count > 1 else era
+        era.connection.execute(
+            f"COPY (FROM {relation(part)}) TO {literal(str(folder / str(index)))} ({options})"
         )
-        turn = []
-        for index, head in list(heads.items()):
-            seqs, ords = head["_seq"].to_numpy(), head["_ord"].to_numpy()
-            low, high = np.searchsorted(seqs, [seq, seq + 1])
-            count = int(low + np.searchsorted(ords[low:high], ord_ + (index <= first)))
-            if count:
-                turn.append((lanes[index], head[:count]))
-            if rest := head[count:] or next(sources[index], None):
-                heads[index] = rest
-            else:
-                del heads[index]
-        yield turn
+    return f"(FROM {read_parquet(folder.iterdir())})"
 
 
-def _start(lanes: Sequence[Lane], spool: Path) -> list[Chunks]:
-    """Only one sort is in memory at a time: the largest lane's runs last, and the others wait on disk."""
-    size = min(_CHUNK_BYTES, _WAITING_BYTES // max(len(lanes), 1))
-    largest = max(lanes, key=lambda lane: lane.size, default=None)
-    waiting = [
-        None if lane is largest else _spooled(lane.chunks(size), spool / f"lane-{index}")
-        for index, lane in enumerate(lanes)
-    ]
-    return [chunks or lane.chunks(size) for lane, chunks in zip(lanes, waiting, strict=True)]
-
-
-def _spooled(chunks: Chunks, path: Path) -> Chunks:
-    first, second = next(chunks, None), next(chunks, None)
-    if first is None or second is None:
-        return iter([first] if first else [])
-    with pa.ipc.new_stream(str(path), first.schema) as writer:
-        for chunk in (first, second):
-            writer.write_batch(chunk)
-        for chunk in chunks:
-            writer.write_batch(chunk)
-    reader = pa.ipc.open_stream(pa.OSFile(str(path)))
-    path.unlink()
-    return iter(reader)
+def _paired(new: pa.RecordBatch | None, old: pa.RecordBatch | None) -> pa.RecordBatch:
+    """One row a change, with its `_op` as a code and, if any has an old row, a struct `_before`."""
+    if old is None:
+        assert new is not None
+        return new.append_column("_op", pa.array(np.full(len(new), INSERT)))
+    new = old[:0] if new is None else new
+    new_ords, old_ords = new["_ord"].to_numpy(), old["_ord"].to_numpy()
+    partners = np.searchsorted(new_ords, old_ords)
+    is_update = np.append(new_ords, -2)[partners] == old_ords
+    deletes = np.flatnonzero(~is_update)
+    ops, olds = np.full(len(new), INSERT), np.full(len(new), -1)
+    ops[partners[is_update]], olds[partners[is_update]] = UPDATE, np.flatnonzero(is_update)
+    if len(deletes):
+        order = np.argsort(np.append(new_ords, old_ords[deletes]), kind="stable")
+        new = pa.concat_batches([new, old.take(deletes)]).take(order)
+        ops, olds = np.append(ops, np.full(len(deletes), DELETE))[order], np.append(olds, deletes)[order]
+    before = old.drop_columns(["_seq", "_ord", "_ts"]).to_struct_array().take(pa.array(olds, mask=olds < 0))
+    return new.append_column("_op", pa.array(ops)).append_column("_before", before)

@@ -1,0 +1,48 @@
+"""Merging streams of Arrow chunks that are each in the order of (_seq, _ord)."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+Chunks = Iterator[pa.RecordBatch]  # none is empty
+
+
+def turns(streams: Sequence[Chunks], keep_ties_together: bool = False) -> Iterator[dict[int, pa.RecordBatch]]:
+    """Pieces of the streams, by their places in the list. All of one turn comes before all of the next.
+
+    Of rows that tie, those of an earlier stream come first, however the streams are cut into chunks.
+    """
+    heads = {index: head for index, stream in enumerate(streams) if (head := next(stream, None))}
+    while heads:
+        seq, ord_, first = min(
+            (head["_seq"][-1].as_py(), head["_ord"][-1].as_py(), index) for index, head in heads.items()
+        )
+        turn = {}
+        for index, head in list(heads.items()):
+            seqs, ords = head["_seq"].to_numpy(), head["_ord"].to_numpy()
+            low, high = np.searchsorted(seqs, [seq, seq + 1])
+            takes_ties = keep_ties_together or index <= first
+            count = int(low + np.searchsorted(ords[low:high], ord_ + takes_ties))
+            if count:
+                turn[index] = head[:count]
+            if rest := head[count:] or next(streams[index], None):
+                heads[index] = rest
+            else:
+                del heads[index]
+        yield turn
+
+
+def spooled(chunks: Chunks, scratch: Path) -> Chunks:
+    """The same chunks, all taken at once. Unless there is only one, they wait in a file."""
+    first, second = next(chunks, None), next(chunks, None)
+    if first is None or second is None:
+        return iter([first] if first else [])
+    with tempfile.NamedTemporaryFile(dir=scratch) as file:
+        with pa.ipc.new_stream(file.name, first.schema) as writer:
+            for chunk in chain([first, second], chunks):
+                writer.write_batch(chunk)
+        return iter(pa.ipc.open_stream(pa.OSFile(file.name)))
