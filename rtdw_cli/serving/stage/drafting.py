@@ -26,7 +26,7 @@ def draft(warehouse: Warehouse, outbox: Outbox, settings: Settings, cycle: Cycle
     """Write the drafts, note their checksums in the cycle, and return how many rows they hold."""
     labels = {file.table for file in cycle.files}
     wanted = mentioned_in(settings.query) if settings.query else lambda name, label: label in labels
-    described = []
+    described, rows = [], 0
     outbox.start_drafts()
     try:
         with open_connection(warehouse, settings) as connection, warehouse.snapshot(wanted) as snapshot:
@@ -42,13 +42,13 @@ def draft(warehouse: Warehouse, outbox: Outbox, settings: Settings, cycle: Cycle
                 label = Label(file.table, cycle.number, cycle.created, file.after + 1, cycle.upto)
                 contents = FlatFile(connection, settings, extract, label).write(outbox.draft(file.name))
                 file.sha256 = contents.sha256
+                rows += contents.rows
                 described.append(
                     {"name": file.name, "table": file.table, "first_seq": label.first_seq}
                     | contents._asdict()
                 )
     except duckdb.Error as error:
         raise explain(warehouse, error) from error
-    rows = sum(file["rows"] for file in described)
     manifest = {
         "cycle": cycle.number,
         "created": f"{cycle.created:%Y-%m-%dT%H:%M:%SZ}",

@@ -102,7 +102,7 @@ class Feed:
         self._refuse_to_overwrite(cycle)
         progress.cycles, progress.upto = cycle.number, upto
         progress.reached |= {file.table: upto for file in cycle.files}
-        self._issue(cycle, settings, upto)
+        self._issue(cycle, _names(cycle), upto)
         self.issued += 1
         self.rows += rows
 
@@ -115,12 +115,10 @@ class Feed:
                 raise UsageError(
                     f"{self.ledger.name} has no cycle {number}.", known if last else "It has none yet."
                 )
-            before = {file.name: file.sha256 for file in cycle.files}
-            settings = self.ledger.settings(cycle)
-            draft(self.warehouse, self._outbox, settings, cycle)
+            changed = self._redraft(cycle)
             self._outbox.remove([manifest_name(number)])  # it must never describe other files than are there
-            self._issue(cycle, settings, self.ledger.seq)
-            return [file.name for file in cycle.files if file.sha256 != before[file.name]]
+            self._issue(cycle, _names(cycle), self.ledger.seq)
+            return changed
 
     def prune(self) -> None:
         """In a turn, remove the files of all but the last cycles."""
@@ -156,10 +154,16 @@ class Feed:
         now = datetime.now(UTC).replace(microsecond=0)
         return Cycle(number, now, progress.upto, upto, digest(settings), files)
 
-    def _issue(self, cycle: Cycle, settings: Settings, seq: int) -> None:
-        self._outbox.seal_drafts(_names(cycle))
-        self.ledger.progress.publishing, self.ledger.progress.unpublished = cycle.number, _names(cycle)
-        self.ledger.save(seq, cycle, settings)
+    def _redraft(self, cycle: Cycle) -> list[str]:
+        """Draft an old cycle, and return the files that are not as they were."""
+        before = {file.name: file.sha256 for file in cycle.files}
+        draft(self.warehouse, self._outbox, self.ledger.settings(cycle), cycle)
+        return [file.name for file in cycle.files if file.sha256 != before[file.name]]
+
+    def _issue(self, cycle: Cycle, names: list[str], seq: int) -> None:
+        self._outbox.seal_drafts(names)
+        self.ledger.progress.publishing, self.ledger.progress.unpublished = cycle.number, names
+        self.ledger.save(seq, cycle, self.settings)
         self._publish()
 
     def _publish(self) -> None:
@@ -175,9 +179,10 @@ class Feed:
         if not self._outbox.is_sealed:
             cycle = self.ledger.cycle(progress.publishing)
             assert cycle
-            draft(self.warehouse, self._outbox, self.ledger.settings(cycle), cycle)
-            self._outbox.seal_drafts(_names(cycle))
-        elif not self._outbox.draft(progress.unpublished[0]).exists():  # renamed just before the kill
+            wanted = {*self._redraft(cycle), *progress.unpublished}
+            self._issue(cycle, [name for name in _names(cycle) if name in wanted], self.ledger.seq)
+            return
+        if not self._outbox.draft(progress.unpublished[0]).exists():  # renamed just before the kill
             del progress.unpublished[0]
             self.ledger.save()
         self._publish()

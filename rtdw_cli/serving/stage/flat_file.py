@@ -12,7 +12,7 @@ from rtdw_cli.errors import BadData, UsageError
 from rtdw_cli.serving.stage import fields
 from rtdw_cli.serving.stage.extracts import Extract
 from rtdw_cli.serving.stage.fields import MISFIT, Cell, Value
-from rtdw_cli.serving.stage.layout import LINE_ENDS, Field
+from rtdw_cli.serving.stage.layout import Field
 from rtdw_cli.serving.stage.settings import Settings
 from rtdw_cli.serving.stage.sink import Sink
 from rtdw_cli.sql.connection import Connection
@@ -63,9 +63,7 @@ class FlatFile:
     def write(self, path: Path) -> Contents:
         headings = [field.name for field in self._fields]
         try:
-            with Sink(
-                path, self._layout, LINE_ENDS[self._layout.line_end] if self._is_fixed else "\n"
-            ) as sink:
+            with Sink(path, self._layout, self._layout.ending if self._is_fixed else "\n") as sink:
                 header = self._records.header
                 # A count that comes before the rows needs a pass of its own.
                 counted = self._count() if any(each.value in ("rows", "records") for each in header) else 0
@@ -100,7 +98,7 @@ class FlatFile:
         else:
             select = fields.delimited(cells, rows, self._settings.spreadsheet)
             delimiter = self._layout.delimiter or ("\t" if self._settings.format == "tsv" else ",")
-            options = f"DELIMITER {literal(delimiter)}, NEW_LINE {literal(LINE_ENDS[self._layout.line_end])}"
+            options = f"DELIMITER {literal(delimiter)}, NEW_LINE {literal(self._layout.ending)}"
         with sink.inlet() as inlet:
             copy = f"COPY ({select}) TO '{inlet}' (FORMAT csv, HEADER false, USE_TMP_FILE false, {options})"
             return int(self._connection.execute(copy).fetchall()[0][0])
@@ -124,7 +122,7 @@ class FlatFile:
             field = msgspec.structs.replace(field, decimals=in_rows.decimals)
         decimals = field.decimals
         if decimals is None:
-            decimals = dict(column.type.children)["scale"] if column.type.id == "decimal" else 0
+            decimals = int(str(column.type.children[1][1])) if column.type.id == "decimal" else 0
         addend = Cell(Field(name, width=in_rows.width), column).exact(decimals)
         total = self._connection.sql(
             f"SELECT coalesce(sum({addend}), 0) FROM {self._named(self._extract.rows)}"

@@ -5,13 +5,13 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Literal
 
-import ebcdic  # noqa: F401  (registers cp1047, cp1141 and other code pages that Python lacks)
+import ebcdic  # type: ignore[import-untyped]  # noqa: F401  (adds code pages that Python lacks, such as cp1047)
 import msgspec
 
 from rtdw_cli.errors import UsageError
 from rtdw_cli.stream.types import MAX_DIGITS
 
-LINE_ENDS = {"lf": "\n", "crlf": "\r\n", "cr": "\r", "nel": "\x85", "none": ""}
+_LINE_ENDS = {"lf": "\n", "crlf": "\r\n", "cr": "\r", "nel": "\x85", "none": ""}
 
 Character = Annotated[str, msgspec.Meta(pattern=r"\A[ -~]\Z")]
 
@@ -84,6 +84,12 @@ class Layout(Records, frozen=True):
         return any(field.width for records in (self, *self.tables.values()) for field in records.fields)
 
     @property
+    def ending(self) -> str:
+        if self.line_end == "nel" and "A".encode(self.encoding) == b"\xc1":
+            return b"\x15".decode(self.encoding)  # some EBCDIC code pages call this byte a line feed
+        return _LINE_ENDS[self.line_end]
+
+    @property
     def is_utf8(self) -> bool:
         return codecs.lookup(self.encoding).name == "utf-8"
 
@@ -100,6 +106,10 @@ class Layout(Records, frozen=True):
                 f"the layout's encoding, {self.encoding!r}, is unknown.",
                 "Name one such as utf-8, latin-1 or cp1252; for EBCDIC, cp037, cp500, cp1047 or cp1140.",
             ) from None
+        try:
+            self.ending.encode(self.encoding)
+        except UnicodeEncodeError:
+            raise UsageError(f"{self.encoding} has no line_end {self.line_end}.") from None
         if not fixed:
             if self.line_end not in ("lf", "crlf"):
                 raise UsageError("in csv and tsv, the layout's line_end must be lf or crlf.")

@@ -20,7 +20,8 @@ class Sink:
 
     def __init__(self, path: Path, layout: Layout, line_end: str) -> None:
         self.size = 0
-        self._line_end = line_end.encode()
+        self._line_end = line_end
+        self._encoding = layout.encoding
         self._is_utf8 = layout.is_utf8
         self._decoder = codecs.getincrementaldecoder("utf-8")()
         self._encoder = codecs.getincrementalencoder(layout.encoding)()
@@ -59,13 +60,15 @@ class Sink:
                 self.size += self._file.write(data)
 
     def _encode(self, chunk: bytes) -> bytes:
-        if self._line_end != b"\n":
-            chunk = chunk.replace(b"\n", self._line_end)
         if self._is_utf8:
-            return chunk
-        if self._from_ascii and chunk.isascii():
-            return chunk.translate(self._from_ascii)
-        return self._encoder.encode(self._decoder.decode(chunk))
+            data = chunk
+        elif self._from_ascii and chunk.isascii():
+            data = chunk.translate(self._from_ascii)
+        else:
+            data = self._encoder.encode(self._decoder.decode(chunk))
+        if self._line_end == "\n":
+            return data
+        return data.replace("\n".encode(self._encoding), self._line_end.encode(self._encoding))
 
 
 def _ascii_table(layout: Layout) -> bytes | None:
