@@ -30,6 +30,8 @@ class Open(Control, tag="open"):
     token: str | None = msgspec.field(name="_token", default=None)
     # Not a database: bad lines go to rejects, and other sources may write the same tables.
     files: bool = msgspec.field(name="_files", default=False)
+    # It begins by replacing each table that it writes, so it may follow any stored position.
+    afresh: bool = msgspec.field(name="_afresh", default=False)
 
 
 class Commit(Control, tag="commit"):

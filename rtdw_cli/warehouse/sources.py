@@ -44,10 +44,11 @@ class Sources:
     def begin(self, line: Open) -> None:
         with self._catalog.transaction():
             record = self._catalog.source(line.source)
-            _check_position(record, line.after)
+            after = record.position if line.afresh else line.after
+            _check_position(record, after)
             if line.token:
                 self._catalog.save_source(record._replace(token=line.token))
-        self.latest = self.open[line.source] = OpenSource(line, line.after, record)
+        self.latest = self.open[line.source] = OpenSource(line, after, record)
 
     def reach(self, commits: list[Commit]) -> None:
         for commit in commits:
