@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtdw_cli.stream.arrays import Bytes, Indices, groups, mask, offsets_of, strings
+from rtdw_cli.stream.arrays import Bytes, Indices, find, groups, mask, offsets_of, strings
 from rtdw_cli.stream.events import OPS, Commit, Open, Reject, Schema, Truncate
 from rtdw_cli.stream.lines import decode_lines
 
@@ -54,7 +54,7 @@ class Routed:
 
 def route(block: bytes) -> Routed:
     data = np.frombuffer(block, np.uint8)
-    ends = np.flatnonzero(data == ord("\n")) + 1
+    ends = find(data, lambda piece: piece == ord("\n")) + 1
     offsets = np.concatenate([[0], ends, [] if block.endswith(b"\n") else [len(block)]]).astype(np.int64)
     routed = Routed(strings(block, offsets))
     left = np.arange(len(routed.lines))
@@ -79,7 +79,7 @@ def route(block: bytes) -> Routed:
 
 def _may_have_addresses(data: Bytes) -> bool:
     """Whether `"_op` or `"_ta` occurs."""
-    marks = np.flatnonzero((data[:-3] == ord('"')) & (data[1:-2] == ord("_")))
+    marks = find(data, lambda piece: (piece[:-3] == ord('"')) & (piece[1:-2] == ord("_")), overlap=3)
     pairs = data[marks + 2].astype(np.uint16) << 8 | data[marks + 3]
     return bool(np.isin(pairs, [int.from_bytes(b"op"), int.from_bytes(b"ta")]).any())
 

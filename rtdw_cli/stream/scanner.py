@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from rtdw_cli.stream import types, values
-from rtdw_cli.stream.arrays import joined_bytes, mask, matching, strings, whole
+from rtdw_cli.stream.arrays import Bytes, Mask, find, joined_bytes, mask, matching, offsets_of, strings, whole
 from rtdw_cli.stream.cells import BOOLEAN, NULL, NUMBER, STRING, Cells, Scan, scan_exactly
 from rtdw_cli.stream.lines import look_like_objects
 from rtdw_cli.stream.shape import MAX_COLUMNS
@@ -127,22 +127,28 @@ def _doubles_are_exact(lines: pa.StringArray, doubles: list[pa.DoubleArray]) -> 
     return not len(long_numbers) or values.floats(long_numbers, "double", padded=False).null_count == 0
 
 
+def _begins_many_digits(data: Bytes) -> Mask:
+    """Sixteen digits in a row cover three aligned words, which is far cheaper to rule out."""
+    is_digit = data[: len(data) // 4 * 4] - np.uint8(ord(".")) <= ord("9") - ord(".")
+    words: Mask = is_digit.view(np.uint32) == 0x01010101
+    return words[:-2] & words[1:-1] & words[2:]
+
+
 def _long_fractions(lines: pa.StringArray) -> pa.StringArray:
     """The numbers, other than integers, with more digits than a double is sure to keep."""
-    data = np.frombuffer(joined_bytes(lines), np.uint8)
-    # Sixteen digits in a row cover three aligned words, which is far cheaper to rule out.
-    is_digit = (data[: len(data) // 4 * 4] - np.uint8(ord("."))) <= ord("9") - ord(".")
-    words = is_digit.view(np.uint32) == 0x01010101
-    if not (words[:-2] & words[1:-1] & words[2:]).any():
+    runs = find(np.frombuffer(joined_bytes(lines), np.uint8), _begins_many_digits, overlap=8, width=4)
+    if not len(runs):
         return pa.array([], pa.string())
+    offsets = offsets_of(lines)
+    suspects = np.unique(np.searchsorted(offsets, runs + offsets[0], side="right") - 1)
+    data = np.frombuffer(joined_bytes(lines.take(suspects)), np.uint8)
     # Lines begin and end with braces, so the edges of runs come in pairs.
     in_number = (
         (data - np.uint8(ord("-")) <= ord("9") - ord("-")) | (data | 32 == ord("e")) | (data == ord("+"))
     )
     edges = (np.flatnonzero(in_number[1:] != in_number[:-1]) + 1).reshape(-1, 2)
-    edges = edges[
-        (edges[:, 1] - edges[:, 0] > values.SURE_DIGITS) & (data[edges[:, 0] - 1] != ord('"'))
-    ].ravel()
+    is_value = np.isin(data[edges[:, 0] - 1], list(b": \t\r")) & np.isin(data[edges[:, 1]], list(b",} \t\r"))
+    edges = edges[is_value & (edges[:, 1] - edges[:, 0] > values.SURE_DIGITS)].ravel()
     if not len(edges):
         return pa.array([], pa.string())
     found = strings(data, edges).take(np.arange(0, len(edges), 2))

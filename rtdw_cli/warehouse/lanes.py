@@ -29,8 +29,8 @@ from rtdw_cli.warehouse.records import DELTA, REALTIME, StoredColumn
 from rtdw_cli.warehouse.turns import Chunks, spooled, turns
 from rtdw_cli.warehouse.writing import rows_in
 
-_CHUNK_ROWS = 32_768
-_CHUNK_BYTES = 4 << 20
+_CHUNK_ROWS = 16_384
+_CHUNK_BYTES = 2 << 20
 _WAITING_BYTES = 16 << 20  # for the current chunks of all lanes together
 _SLICE_BYTES = 128 << 20  # of unmerged changes, whose old rows are found in one go
 _CHEAP_TO_SORT = 50_000

@@ -13,7 +13,7 @@ def open_writer(target: Path | pa.NativeFile, schema: pa.Schema, key: list[str])
     return pq.ParquetWriter(
         target,
         schema,
-        compression="lz4",
+        compression="none",
         use_dictionary=False,
         column_encoding=dict.fromkeys(_STAMPS, "DELTA_BINARY_PACKED"),
         write_statistics=["_seq", "_ord", *key[:1]],

@@ -53,6 +53,6 @@ def write_segment(
 def rows_in(era: Era, size: int) -> int:
     """About how many of the era's rows take so many bytes in memory."""
     rows = sum(segment.rows for segment, _ in era.files)
-    compressed = sum(segment.size for segment, _ in era.files)
-    row_bytes = max(2 * compressed // max(rows, 1), 12 * len(era.table.columns), 1)
+    unpacked = sum(segment.size * (1 if segment.kind == REALTIME else 3) for segment, _ in era.files)
+    row_bytes = max(unpacked // max(rows, 1), 12 * len(era.table.columns), 1)
     return max(size // row_bytes, 1)
