@@ -8,7 +8,7 @@ from datetime import datetime
 import pytest
 
 from tests.postgres.conftest import Pipeline
-from tests.toolkit import public_file
+from tests.toolkit import eventually, public_file
 
 LARGE = random.Random(1).randbytes(50_000).hex()  # too random to compress, so it is stored out of line
 
@@ -63,7 +63,8 @@ def test_keys_of_every_kind(pipeline, db):
         "ALTER TABLE pair ALTER b SET STORAGE EXTERNAL",
         "CREATE TABLE indexed (id int PRIMARY KEY, code int NOT NULL UNIQUE, n int)",
         "ALTER TABLE indexed REPLICA IDENTITY USING INDEX indexed_code_key",
-        "CREATE TABLE deferred (id int PRIMARY KEY DEFERRABLE, n int); ALTER TABLE deferred REPLICA IDENTITY FULL",
+        "CREATE TABLE deferred (id int PRIMARY KEY DEFERRABLE, n int)",
+        "ALTER TABLE deferred REPLICA IDENTITY FULL",
         "CREATE TABLE bag (n int, word text); ALTER TABLE bag REPLICA IDENTITY FULL",
         f"INSERT INTO plain VALUES (1, 1), (2, 2); INSERT INTO pair VALUES (1, 'x', 1), (1, '{long_key}', 2)",
         "INSERT INTO indexed VALUES (1, 1, 1), (2, 2, 2); INSERT INTO deferred VALUES (1, 1), (2, 2), (3, 3)",
@@ -101,6 +102,27 @@ def test_truncate_takes_its_place_among_the_changes(pipeline, db, rtdw):
     db.execute("INSERT INTO items VALUES (1), (2)", "TRUNCATE items; INSERT INTO items VALUES (3)")
     assert pipeline.sync().truncated == ["items"]
     assert rtdw.rows("SELECT id FROM items") == [(3,)]
+
+
+def test_a_long_backlog_hands_over_to_following(pipeline, db, rtdw):
+    totals = "SELECT count(*) AS rows, sum(n) AS total FROM items"
+    db.execute("CREATE TABLE items (n int); ALTER TABLE items REPLICA IDENTITY FULL")
+    pipeline.sync()
+    fill = "DO $$ BEGIN FOR i IN 1..120 LOOP {} COMMIT; END LOOP; END $$"
+    fill = fill.format("INSERT INTO items SELECT generate_series(1, 1000);")
+    db.execute(fill, "DELETE FROM items WHERE n = 5")
+    rtdw.shell(f"rtdw-capture {db.url} | rtdw-load")
+    assert rtdw.rows(totals) == db.rows(totals)
+
+    # A stream that was loaded from a file leaves the slot behind the warehouse.
+    db.execute("INSERT INTO items VALUES (7)")
+    rtdw.shell(f"rtdw-capture {db.url} > saved && rtdw-load < saved")
+    db.execute(fill)
+    pipeline.follow()
+    for _ in range(50):
+        db.execute("INSERT INTO items VALUES (1)")
+    pipeline.await_rows(totals, db.rows(totals))
+    eventually(lambda: len(db.slots()) == 1)
 
 
 def test_names_stay_apart_and_stay_text(pipeline, db, rtdw):
@@ -144,7 +166,8 @@ def test_generated_columns_are_the_same_from_snapshot_and_log(pipeline, db):
 
 def test_the_selection_keeps_the_rest_out_of_the_stream(pipeline, db, rtdw):
     db.execute(
-        "CREATE TABLE users (id int PRIMARY KEY, city text, secret text); ALTER TABLE users REPLICA IDENTITY FULL",
+        "CREATE TABLE users (id int PRIMARY KEY, city text, secret text)",
+        "ALTER TABLE users REPLICA IDENTITY FULL",
         "CREATE TABLE keyless (secret text); CREATE TABLE other (id int PRIMARY KEY)",
         "INSERT INTO users VALUES (1, 'Oslo', 'hidden')",
     )

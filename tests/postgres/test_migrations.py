@@ -53,7 +53,8 @@ def test_migrations_while_following(pipeline, db):
     db.execute("ALTER TABLE items ALTER n TYPE int USING n * 10")
     pipeline.await_rows("SELECT * FROM items", [(1, 10)])
     db.execute(
-        "ALTER TABLE items ADD passing int; INSERT INTO items VALUES (2, 2, 2); ALTER TABLE items DROP passing"
+        "ALTER TABLE items ADD passing int; INSERT INTO items VALUES (2, 2, 2);"
+        " ALTER TABLE items DROP passing"
     )
     pipeline.await_rows("SELECT * FROM items ORDER BY id", [(1, 10), (2, 2)])
 

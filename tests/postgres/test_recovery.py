@@ -13,7 +13,8 @@ from tests.toolkit import eventually, parse
 
 BAG = "CREATE TABLE items (id int); ALTER TABLE items REPLICA IDENTITY FULL; INSERT INTO items VALUES (0)"
 BALANCES = """SELECT (SELECT sum(abalance) FROM pgbench_accounts) AS accounts,
-    (SELECT sum(tbalance) FROM pgbench_tellers) AS tellers, (SELECT sum(bbalance) FROM pgbench_branches) AS branches,
+    (SELECT sum(tbalance) FROM pgbench_tellers) AS tellers,
+    (SELECT sum(bbalance) FROM pgbench_branches) AS branches,
     (SELECT coalesce(sum(delta), 0) FROM pgbench_history) AS history"""
 
 

@@ -122,7 +122,8 @@ def test_a_column_turns_to_text_for_a_value_that_nothing_else_holds(pipeline, db
         f"CREATE TABLE logged ({declared}); ALTER TABLE logged REPLICA IDENTITY FULL",
         f"INSERT INTO logged VALUES ({', '.join(map(literal, usual))})",
         # The odd row comes blocks after the first.
-        "CREATE TABLE copied AS SELECT logged.*, repeat('x', 1000) AS pad FROM logged, generate_series(1, 5000)",
+        "CREATE TABLE copied AS"
+        " SELECT logged.*, repeat('x', 1000) AS pad FROM logged, generate_series(1, 5000)",
         "ALTER TABLE copied REPLICA IDENTITY FULL",
         f"INSERT INTO copied VALUES ({', '.join(map(literal, odd))})",
     )

@@ -96,7 +96,7 @@ def _loadable(text: pa.Array, type_: str) -> pa.Array:
 
 
 def _boolean(text: pa.Array, type_: str) -> pa.Array:
-    return pc.equal(text, "t")
+    return pa.array(["false", "true"]).take(pc.equal(text, "t").cast(pa.int8()))
 
 
 def _float(text: pa.Array, type_: str) -> pa.Array:

@@ -1,5 +1,6 @@
 """The COPY protocol, which carries both a table's rows and the replication log, read by the block."""
 
+import select
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Protocol
@@ -8,7 +9,7 @@ import psycopg
 import pyarrow as pa
 import pyarrow.csv
 from psycopg.errors import error_from_result
-from psycopg.pq import ExecStatus
+from psycopg.pq import DiagnosticField, ExecStatus
 
 from rtdw_cli.sources.postgres.server import Connection
 from rtdw_cli.stream.arrays import whole
@@ -38,15 +39,18 @@ class Copy:
         self.data = bytearray()
         self.sizes: list[int] = []
         self.is_over = False
-        result = self._link.exec_(command.encode())
-        if result.status not in (ExecStatus.COPY_OUT, ExecStatus.COPY_BOTH):
-            raise error_from_result(result)
+        self.has_begun = False
+        self._link.send_query(command.encode())
+        while self._link.flush():
+            select.select([], [self.socket], [])
 
     def gather(self) -> bool:
         """Add what has arrived, up to a block, without waiting. Returns whether there was any."""
         count = len(self.sizes)
         while not self.is_over and len(self.data) < BLOCK_BYTES:
             self._link.consume_input()
+            if not self.has_begun and not self._begin():
+                break
             messages: list[tuple[int, memoryview]] = []
             try:
                 messages.extend(iter(self._next, _DRY))
@@ -67,10 +71,20 @@ class Copy:
         self.data, self.sizes = bytearray(), []
         return taken
 
+    def _begin(self) -> bool:
+        if not self._link.is_busy() and (result := self._link.get_result()):
+            if result.status not in (ExecStatus.COPY_OUT, ExecStatus.COPY_BOTH):
+                self._finish()
+                raise error_from_result(result)
+            self.has_begun = True
+        return self.has_begun
+
     def _finish(self) -> None:
         self.is_over = True
         for result in iter(self._link.get_result, None):
             if result.status == ExecStatus.FATAL_ERROR:
+                if not result.error_field(DiagnosticField.SQLSTATE):  # it is libpq's, not the server's
+                    raise psycopg.OperationalError("the server closed it")
                 raise error_from_result(result)
 
 

@@ -8,6 +8,7 @@ from rtdw_cli.sources.postgres import pgoutput
 from rtdw_cli.sources.postgres.generated import Generator
 from rtdw_cli.sources.postgres.log import Log
 from rtdw_cli.sources.postgres.output import Output
+from rtdw_cli.sources.postgres.pgoutput import Messages
 from rtdw_cli.sources.postgres.position import State, parse_lsn
 from rtdw_cli.sources.postgres.relay import Relay
 from rtdw_cli.sources.postgres.server import Connection, Server
@@ -17,8 +18,10 @@ from rtdw_cli.sources.postgres.tracker import Tracker
 
 _CHORE_SECONDS = 1.0
 _HEARTBEAT_SECONDS = 3.0
+_BACKLOG_CHORE_SECONDS = 15.0  # there, to release the log is to have the server read it again
+_BACKLOG_COMMIT_SECONDS = 1.0  # the loader does better with a few large commits
 _ASK_SECONDS = 0.05
-_STORING_SECONDS = 1.0
+_STORING_SECONDS = 2.0
 _REVIEW_SHARE = 0.01  # of the time, at most, so that a catalog of thousands of tables is read less often
 
 
@@ -39,6 +42,7 @@ class Follower:
         found = find_slot(db, slot)
         self._released = found.confirmed if found else 0
         self._chores_at = self._review_at = self._heartbeat_at = 0.0
+        self._committed_at = time.monotonic()
         self._reviewed: list[int] = []  # the log's end at the last two reviews
 
     def follow(self) -> None:
@@ -46,11 +50,10 @@ class Follower:
             self._send_due()
             self._step(None)
 
-    def catch_up(self) -> None:
-        """Send what has been committed by now."""
+    def catch_up(self, end: int) -> None:
+        """Send what was committed before a place in the log."""
         self._release()
         self._review()
-        end = self._present()
         while not self._tracker.due and not self._log.has_reached(end):
             self._step(end)
         self._review()
@@ -59,39 +62,39 @@ class Follower:
         self._output.await_storing(_STORING_SECONDS)
         self._release()
 
-    def _present(self) -> int:
-        [(inserted, flushed)] = self._db.execute(
-            "SELECT pg_current_wal_insert_lsn()::text, pg_current_wal_flush_lsn()::text"
-        )
-        if inserted != flushed:
-            # Only flushed log is sent, and nothing but a commit is sure to flush it soon.
-            self._db.execute("SELECT pg_current_xact_id()")
-        return parse_lsn(inserted)
-
     def _step(self, upto: int | None) -> None:
         """Pass on one block of the log, or wait a little for one."""
-        log, tracker = self._log, self._tracker
+        log, was_in_backlog = self._log, self._log.backlog is not None
         if time.monotonic() >= self._chores_at:
             self._chores()
         seconds = self._chores_at - time.monotonic() if upto is None else _ASK_SECONDS
         messages = log.read(seconds, upto)
-        if not len(messages):
-            if upto is not None:
-                log.ask()
-            return
+        if len(messages):
+            self._pass_on(messages)
+        elif upto is not None:
+            log.ask()
+        if was_in_backlog and not log.backlog:
+            self._chores_at = self._heartbeat_at = 0.0  # so that the backlog's last rows get their commit
+
+    def _pass_on(self, messages: Messages) -> None:
         if len(
             messages.find(pgoutput.RELATION)
         ):  # it comes before a table's first change after any migration
             self._review()
         batch = self._relay.decode(messages)
-        commits = messages.find(pgoutput.COMMIT)
-        breaks = messages.find(pgoutput.RELATION, pgoutput.TRUNCATE)
-        if len(commits) and not tracker.due and not (len(breaks) and breaks[-1] > commits[-1]):
-            assert log.position.witness
-            time_ = log.position.witness.microseconds
-            self._output.commit(log.position, self._new_state(), time_, within=(batch, int(commits[-1])))
+        edges = messages.find(pgoutput.COMMIT, pgoutput.RELATION, pgoutput.TRUNCATE)[-1:]
+        last = self._log.position.witness
+        if last and len(edges) and messages.kinds[edges[0]] == pgoutput.COMMIT and self._may_commit():
+            self._committed_at = time.monotonic()
+            self._output.commit(
+                self._log.position, self._new_state(), last.microseconds, within=(batch, int(edges[0]))
+            )
         else:
             self._output.writer.batch(batch)
+
+    def _may_commit(self) -> bool:
+        is_early = self._log.backlog and time.monotonic() < self._committed_at + _BACKLOG_COMMIT_SECONDS
+        return not is_early and not self._tracker.due
 
     def _send_due(self) -> None:
         """Snapshot the tables that need it, in one commit with the others' changes up to there."""
@@ -109,7 +112,7 @@ class Follower:
 
     def _chores(self) -> None:
         now = time.monotonic()
-        self._chores_at = now + _CHORE_SECONDS
+        self._chores_at = now + (_BACKLOG_CHORE_SECONDS if self._log.backlog else _CHORE_SECONDS)
         self._release()
         # A commit is in the log a moment before it shows in the catalog, so each end is reviewed twice.
         if now >= self._review_at and self._reviewed != [self._log.position.lsn] * 2:
@@ -129,9 +132,11 @@ class Follower:
         gauges = {"held_bytes": float(slot.held_bytes)} if slot else None
         [(now, end)] = self._db.execute(f"SELECT {NOW}, pg_current_wal_flush_lsn()::text")
         position = self._log.position
-        is_behind = position.witness and position.lsn < parse_lsn(end) and self._log.is_behind
-        time_ = position.witness.microseconds if position.witness and is_behind else now
-        self._output.commit(position, self._new_state(), time_, gauges)
+        if self._log.is_behind and position.lsn < parse_lsn(
+            end
+        ):  # then the stream is only as new as its last commit
+            now = position.witness and position.witness.microseconds
+        self._output.commit(position, self._new_state(), now, gauges)
 
     def _release(self) -> None:
         """Let go of the log that the warehouse has, or, if the slot is temporary, all that has been read."""

@@ -49,13 +49,14 @@ class Output:
         self,
         position: Position,
         state: State,
-        microseconds: int,
+        microseconds: int | None,
         gauges: dict[str, float] | None = None,
         within: tuple[Batch, int] | None = None,
     ) -> None:
         """Write a commit line: by itself, or `within` a batch at a line."""
         changed = None if state == self.state else state.encode()
-        line = Commit(self.handshake.source, str(position), instant(microseconds), changed, gauges)
+        ts = None if microseconds is None else instant(microseconds)
+        line = Commit(self.handshake.source, str(position), ts, changed, gauges)
         if within:
             self.writer.batch(Batch(within[0].rows, [line], np.array([within[1]])))
         else:

@@ -12,6 +12,7 @@ from rtdw_cli.stream.arrays import Indices, Mask, strings
 BEGIN, COMMIT, RELATION, TRUNCATE, INSERT, UPDATE, DELETE = b"BCRTIUD"
 KEEPALIVE = ord("k")
 _LOG_HEADER = 25  # "w", two LSNs and the time of sending
+_COPY_SIGNATURE, _COPY_HEADER, _COPY_ROW_HEADER, _COPY_TRAILER = b"PGCOPY", 19, 6, b"\xff\xff"
 _PADDING = bytes(8)  # lets an integer be read at every byte, as if each value had a length
 
 
@@ -50,10 +51,23 @@ class Messages:
         self.kinds = block.bytes[starts]
 
     @classmethod
-    def parse(cls, data: bytearray, sizes: list[int]) -> "Messages":
-        block, lengths = Block(data), np.fromiter(sizes, np.int64, len(sizes))
-        starts = np.cumsum(lengths) - lengths
+    def empty(cls) -> "Messages":
+        return cls.from_replication(bytearray(), [])
+
+    @classmethod
+    def from_replication(cls, data: bytearray, sizes: list[int]) -> "Messages":
+        block, starts = Block(data), _starts(sizes)
         return cls(block, starts + _LOG_HEADER * (block.bytes[starts] != KEEPALIVE))
+
+    @classmethod
+    def from_query(cls, data: bytearray, sizes: list[int]) -> "Messages":
+        """From the rows of a binary COPY, with a message in each."""
+        starts = _starts(sizes)
+        if data.startswith(_COPY_SIGNATURE):
+            starts[0] = _COPY_HEADER
+        if sizes and data[starts[-1] :] == _COPY_TRAILER:
+            starts = starts[:-1]
+        return cls(Block(data), starts + _COPY_ROW_HEADER)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -63,6 +77,13 @@ class Messages:
 
     def find(self, *kinds: int) -> Indices:
         return np.flatnonzero(np.logical_or.reduce([self.kinds == kind for kind in kinds]))
+
+    def cut(self, lsn: int) -> tuple["Messages", "Messages"]:
+        """What comes before the first transaction that commits at or past a place, and the rest."""
+        begins = self.find(BEGIN)
+        later = begins[self.lsns(begins) >= lsn]
+        stop = int(later[0]) if len(later) else len(self)
+        return self[:stop], self[stop:]
 
     def lsns(self, found: Indices) -> Indices:
         """Of a Begin, where its commit record starts. Of a keepalive, how far the server has read."""
@@ -84,6 +105,11 @@ class Messages:
         """Where a commit's record ends, and the commit itself."""
         start, end, time = struct.unpack_from(">qqq", self.block.data, self.starts[index] + 2)
         return end, Witness(start, time + POSTGRES_EPOCH)
+
+    def lag(self, commit: int) -> int:
+        """Microseconds from a commit until replication sent it, both by the server's clock."""
+        (sent,) = struct.unpack_from(">q", self.block.data, self.starts[commit] - 8)
+        return int(sent) + POSTGRES_EPOCH - self.commit(commit)[1].microseconds
 
     def truncated(self, index: int) -> tuple[int, ...]:
         (count,) = struct.unpack_from(">I", self.block.data, self.starts[index] + 1)
@@ -131,3 +157,8 @@ class Tuples:
         """Where an update left a large value as it was, and the log left it out."""
         is_unchanged: Mask = self._cells[column][0] == ord("u")
         return is_unchanged
+
+
+def _starts(sizes: list[int]) -> Indices:
+    lengths = np.fromiter(sizes, np.int64, len(sizes))
+    return np.cumsum(lengths) - lengths

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from rtdw_cli.sources.postgres.server import Connection
 from rtdw_cli.sources.postgres.tables import Table
 
 POSTGRES_EPOCH = 946_684_800_000_000  # in microseconds since Unix's
@@ -16,6 +17,16 @@ def parse_lsn(text: str) -> int:
 
 def spell_lsn(lsn: int) -> str:
     return f"{lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
+
+
+def present_lsn(db: Connection) -> int:
+    """A place in the log that is past every commit so far, and that a reader is sure to reach."""
+    [(inserted, flushed)] = db.execute(
+        "SELECT pg_current_wal_insert_lsn()::text, pg_current_wal_flush_lsn()::text"
+    )
+    if inserted != flushed:
+        db.execute("SELECT pg_current_xact_id()")  # only flushed log is sent, and this commit flushes it
+    return parse_lsn(inserted)
 
 
 class Witness(NamedTuple):

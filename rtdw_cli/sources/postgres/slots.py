@@ -14,7 +14,7 @@ from typing import NamedTuple
 import psycopg
 
 from rtdw_cli.errors import TryAgain
-from rtdw_cli.sources.postgres.position import parse_lsn
+from rtdw_cli.sources.postgres.position import parse_lsn, spell_lsn
 from rtdw_cli.sources.postgres.server import Connection, Server, value
 from rtdw_cli.sources.postgres.survey import LOGS_GENERATED_COLUMNS
 
@@ -65,6 +65,16 @@ def released_slot(db: Connection, name: str) -> Slot | None:
             raise InUse(name)
         time.sleep(_POLL_SECONDS)
     return slot
+
+
+def advance_slot(db: Connection, name: str, lsn: int) -> None:
+    """Release the log before a place, without replication."""
+    place = f"'{spell_lsn(lsn)}'"
+    with suppress(psycopg.errors.ObjectInUse):  # then its reader will
+        db.execute(
+            f"SELECT pg_replication_slot_advance(slot_name, {place}) FROM pg_replication_slots"
+            f" WHERE slot_name = '{name}' AND confirmed_flush_lsn < {place}"
+        )
 
 
 def slot_prefix(warehouse_id: str, source: str) -> str:

@@ -34,15 +34,18 @@ class Snapshot:
 
     def lock(self, tables: Iterable[Table]) -> bool:
         """Keep migrations off the tables until the snapshot ends. False if one got there first."""
+        # To wait long for one lock while holding others could make a migration fail as a deadlock.
+        self.db.execute("SET LOCAL lock_timeout = '100ms'")
         try:
             for table in tables:
                 self.db.execute(f"LOCK TABLE {table.sql_target} IN ACCESS SHARE MODE")
         except (
             psycopg.errors.UndefinedTable,
             psycopg.errors.InvalidSchemaName,
-            psycopg.errors.DeadlockDetected,
+            psycopg.errors.LockNotAvailable,
         ):
             return False
+        self.db.execute("SET LOCAL lock_timeout = 0")
         return True
 
     def send(self, table: Table, writer: Writer, pause: Pause, report: Report) -> Table:

@@ -7,11 +7,12 @@ from msgspec.structs import replace
 from rtdw_cli.errors import Failure
 from rtdw_cli.sources.handshake import Handshake
 from rtdw_cli.sources.postgres import slots
+from rtdw_cli.sources.postgres.backlog import open_backlog
 from rtdw_cli.sources.postgres.continuity import Gap, check_history, check_slot, overtaken
 from rtdw_cli.sources.postgres.follower import Follower
 from rtdw_cli.sources.postgres.log import Log, open_log
 from rtdw_cli.sources.postgres.output import Output, stored_progress
-from rtdw_cli.sources.postgres.position import Position, State
+from rtdw_cli.sources.postgres.position import Position, State, present_lsn
 from rtdw_cli.sources.postgres.requirements import refuse, server_problems
 from rtdw_cli.sources.postgres.server import Connection, Disconnected, Server, explained
 from rtdw_cli.sources.postgres.snapshot import Snapshot, open_snapshot
@@ -163,9 +164,9 @@ class PostgresSource:
         with ExitStack() as stack:
             try:
                 check_history(self._server, db, state, position, output.pause)
-                log = stack.enter_context(
-                    open_log(self._server, db, slot, state.publication, position, output.pause)
-                )
+                place = self._server, db, slot, state.publication
+                backlog = stack.enter_context(open_backlog(*place, position.lsn, output.pause))
+                log = stack.enter_context(open_log(*place, position, output.pause, backlog))
                 check_slot(db, state, position)  # again, now that no one else can move it
             except Gap:
                 if output.stored_lsn() > position.lsn:
@@ -179,7 +180,7 @@ class PostgresSource:
             follower = Follower(self._server, db, log, slot, tracker, output, state)
             if self._options.follow:
                 follower.follow()
-            follower.catch_up()
+            follower.catch_up(backlog.end if backlog else present_lsn(db))
         refuse(tracker.obstacles)
 
     def _tracker(self, db: Connection, output: Output, state: State, resync: tuple[str, ...]) -> Tracker:
