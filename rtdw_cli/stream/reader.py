@@ -1,11 +1,7 @@
 """Reading the stream: blocks of lines in, events out."""
 
-import os
-import queue
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import msgspec
@@ -13,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from rtdw_cli.errors import BadData, TryAgain, UsageError
+from rtdw_cli.stream.ahead import Ahead
 from rtdw_cli.stream.arrays import Indices
 from rtdw_cli.stream.cells import Scan, scan_exactly
 from rtdw_cli.stream.events import Batch, Declared, Event, Open, Pause, Reject, Schema, Truncate
@@ -21,7 +18,6 @@ from rtdw_cli.stream.scanner import Scanner
 from rtdw_cli.stream.shape import MAX_COLUMNS, RESERVED, Shape
 from rtdw_cli.stream.table_reader import TableReader
 
-_WORKERS = min(os.cpu_count() or 1, 4)
 _LOST_CONTROL_LINES = (
     "A filter must pass the open and commit lines on. To load the rows without them: --plain"
 )
@@ -60,12 +56,8 @@ class Reader:
     def read(self, blocks: Iterable[bytes], name: str, default_table: str | None) -> Iterator[Event]:
         """The events of one input. Line numbers start at 1, and `name` is for messages."""
         self._name, self._default_table, self._first_line, self._open = name, default_table, 1, None
-        scanned: queue.Queue[Future[tuple[Routed, list[_Run]]] | BaseException | None] = queue.Queue(_WORKERS)
-        threading.Thread(target=self._scan_ahead, args=(blocks, scanned), daemon=True).start()
-        while (block := scanned.get()) is not None:
-            if isinstance(block, BaseException):
-                raise block
-            routed, runs = block.result()
+        scanned = Ahead(blocks, self._scan)
+        for routed, runs in scanned:
             for run in runs:
                 batch = self._batch(routed, run)
                 if batch.rows or batch.commits or batch.rejects:
@@ -75,21 +67,8 @@ class Reader:
             if self._open and routed.cut_line is not None:
                 raise cut_short()
             self._first_line += len(routed.lines)
-            if scanned.empty():
+            if scanned.is_dry:
                 yield Pause()
-
-    def _scan_ahead(
-        self,
-        blocks: Iterable[bytes],
-        scanned: "queue.Queue[Future[tuple[Routed, list[_Run]]] | BaseException | None]",
-    ) -> None:
-        try:
-            with ThreadPoolExecutor(_WORKERS) as workers:
-                for block in blocks:
-                    scanned.put(workers.submit(self._scan, block))
-            scanned.put(None)
-        except BaseException as error:
-            scanned.put(error)
 
     def _scan(self, block: bytes) -> tuple[Routed, list[_Run]]:
         """The costly half of reading, which needs nothing from earlier blocks."""

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtdw_cli.stream.arrays import joined_bytes, whole
+from rtdw_cli.stream.arrays import Indices, joined_bytes, whole
 from rtdw_cli.stream.blocks import widen_pipe
 from rtdw_cli.stream.events import OPS, Batch, Control, Declared, ForeignKey, Rows, Schema
 from rtdw_cli.stream.spelling import Piece, concatenate, json_pieces
@@ -54,6 +54,11 @@ def render(batch: Batch) -> pa.Buffer:
         parts.append(
             (numbers, pa.array(_ENCODER.encode_lines(controls).splitlines(keepends=True), pa.string()))
         )
+    return in_order(parts)
+
+
+def in_order(parts: list[tuple[Indices, pa.StringArray]]) -> pa.Buffer:
+    """Lines by their numbers, and those of one number by their parts."""
     if not parts:
         return pa.py_buffer(b"")
     numbers = np.concatenate([numbers for numbers, _ in parts])

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from rtdw_cli.sql.casting import in_own_type
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import identifier
-from rtdw_cli.stream import types
 from rtdw_cli.stream.shape import distinct_names
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.records import BASE, DELTA, REALTIME, REJECT_COLUMNS, REJECTS, Frozen, StoredColumn
@@ -32,14 +32,7 @@ def mentioned_in(sql: str) -> Callable[[str, str], bool]:
 
 def typed(column: StoredColumn, value: str | None = None) -> str:
     """A column's value in its own type, which may not be the stored one."""
-    value = value or column.alias
-    if column.type in (types.stored_as(column.type), types.UNKNOWN):
-        return value
-    return (
-        f"CAST({value}::JSON AS {column.type})"
-        if types.is_nested(column.type)
-        else f"CAST({value} AS {column.type})"
-    )
+    return in_own_type(value or column.alias, column.type)
 
 
 class TableViews:

@@ -1,0 +1,40 @@
+"""Work on the next blocks while the last is being used."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_WORKERS = min(os.cpu_count() or 1, 4)
+
+
+class Ahead(Generic[T]):
+    """The results of `work` on each block, in order. Only a few are held at a time."""
+
+    def __init__(self, blocks: Iterable[bytes], work: Callable[[bytes], T]) -> None:
+        self._started: queue.Queue[Future[T] | BaseException | None] = queue.Queue(_WORKERS)
+        threading.Thread(target=self._start_all, args=(blocks, work), daemon=True).start()
+
+    def __iter__(self) -> Iterator[T]:
+        while (started := self._started.get()) is not None:
+            if isinstance(started, BaseException):
+                raise started
+            yield started.result()
+
+    @property
+    def is_dry(self) -> bool:
+        """Whether nothing more has arrived yet."""
+        return self._started.empty()
+
+    def _start_all(self, blocks: Iterable[bytes], work: Callable[[bytes], T]) -> None:
+        try:
+            with ThreadPoolExecutor(_WORKERS) as workers:
+                for block in blocks:
+                    self._started.put(workers.submit(work, block))
+            self._started.put(None)
+        except BaseException as error:
+            self._started.put(error)
