@@ -13,12 +13,14 @@ from rtdw_cli.commands.runtime import new_app, run
 # Each is a module here with a typer `app`, and a script in pyproject.toml.
 COMMANDS = (
     "capture",
+    "transform",
     "load",
     "sweep",
     "query",
     "stage",
     "tail",
     "status",
+    "watch",
 )
 
 

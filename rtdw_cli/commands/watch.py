@@ -1,0 +1,143 @@
+"""rtdw-watch"""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rtdw_cli.commands.runtime import (
+    DEFAULT_WAREHOUSE,
+    WarehouseOption,
+    hint_if_typing,
+    names,
+    new_app,
+    say,
+    summarize,
+)
+from rtdw_cli.errors import UsageError
+
+app = new_app()
+
+
+class Format(StrEnum):
+    ndjson = "ndjson"
+    text = "text"
+
+
+@app.command()
+def watch(
+    sql: Annotated[str | None, typer.Argument(metavar="[SQL]", help="A SELECT.")] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option(
+            "--queries",
+            "-q",
+            metavar="FILE",
+            help="SELECTs, each after a line `-- name: X`. Reloaded when it changes.",
+        ),
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on, with each change of a result.")
+    ] = False,
+    stdin: Annotated[
+        bool,
+        typer.Option(
+            "--stdin", help="Follow the stream on stdin until it ends. Other tables are the warehouse's."
+        ),
+    ] = False,
+    name: Annotated[
+        str | None,
+        typer.Option("--name", metavar="NAME", help="The _table of SQL's result. Default: result."),
+    ] = None,
+    cursor: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Send only what has changed since the last run with this name."),
+    ] = None,
+    drop: Annotated[
+        str | None, typer.Option("--drop-cursor", metavar="NAME", help="Forget a cursor, and exit.")
+    ] = None,
+    table: Annotated[
+        str | None,
+        typer.Option(
+            metavar="T", help="For rows of stdin with no _table. Default: the table that the SQL reads."
+        ),
+    ] = None,
+    key: Annotated[
+        str | None,
+        typer.Option(metavar="A,B", help="The key of stdin's tables, if no schema line gives one."),
+    ] = None,
+    type_: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--type", metavar="COL=TYPE", help="Declare the type of a column of stdin. May be repeated."
+        ),
+    ] = None,
+    plain: Annotated[
+        bool, typer.Option("--plain", help="Ignore stdin's transactions: apply every row.")
+    ] = False,
+    format_: Annotated[
+        Format | None, typer.Option("--format", help="Default: text on a terminal, else ndjson.")
+    ] = None,
+    rows_only: Annotated[
+        bool, typer.Option("--rows-only", help="Leave out the open, schema, truncate and commit lines.")
+    ] = False,
+    tz: Annotated[str, typer.Option(metavar="ZONE", help="The time zone of the SQL.")] = "UTC",
+    warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
+) -> None:
+    """Run standing queries: print each one's result, then its changes.
+
+    The output is a stream with one _table a query, and changes only between whole transactions. Filters,
+    joins, aggregates and sliding windows are kept up to date from the changes alone; other SQL is recomputed,
+    and a message says so. A query may read another by its name.
+
+    \b
+    Examples:
+      rtdw-watch -f 'select city, sum(total) from orders group by city'
+      rtdw-watch -f "select count(*) from orders where ts > now() - interval '5 minutes'"
+      rtdw-watch -f -q alerts.sql --cursor pager | jq -c 'select(._op == "insert")'
+      tail -f clicks.ndjson | rtdw-watch --stdin 'select page, count(*) from clicks group by page'
+    """
+    if drop is not None:
+        _drop_cursor(warehouse, drop)
+        return
+    if sql is None and file is None:
+        raise UsageError("there is no query.", "Give a SELECT, or a file of them: -q FILE")
+    if not stdin and (table or key or type_ or plain):
+        raise UsageError("--table, --key, --type and --plain describe the input of --stdin.")
+    if cursor is not None and (stdin or not cursor.strip()):
+        raise UsageError(
+            "--cursor is a place in the warehouse, so it can't go with --stdin."
+            if stdin
+            else "--cursor needs a name."
+        )
+
+    from rtdw_cli.incremental.watch.queries import Queries
+    from rtdw_cli.incremental.watch.results import Sink
+    from rtdw_cli.incremental.watch.run import Request, run_watch
+    from rtdw_cli.incremental.watch.stream_sink import StreamSink
+    from rtdw_cli.stream.reader import ReadOptions
+    from rtdw_cli.stream.types import parse_declarations
+
+    options = ReadOptions(names(key), parse_declarations(type_ or []), plain) if stdin else None
+    request = Request(Queries(sql, name, file), warehouse, follow, tz, cursor, options, table)
+    sink: Sink
+    if format_ == Format.text if format_ else sys.stdout.isatty():
+        from rtdw_cli.commands.watch_text import TextSink
+
+        sink = TextSink(tz)
+    else:
+        sink = StreamSink(rows_only)
+    if stdin:
+        hint_if_typing()
+    run_watch(request, sink, say)
+
+
+def _drop_cursor(folder: Path, name: str) -> None:
+    from rtdw_cli.incremental.watch.bookmark import Bookmark
+    from rtdw_cli.warehouse.folder import Warehouse
+
+    with Warehouse.open(folder) as warehouse:
+        Bookmark(warehouse.catalog, name).drop()
+    summarize(f"Dropped the cursor {name}.")

@@ -1,0 +1,1 @@
+"""Standing queries: a first result, then its changes."""

@@ -1,0 +1,125 @@
+"""The warehouse's tables as sources: fetched once, then kept current from the change log."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rtdw_cli.incremental.watch.reading import Wanted
+from rtdw_cli.incremental.watch.tables import Changes, Held, Source, netted, new_name, store
+from rtdw_cli.sql.connection import Connection
+from rtdw_cli.sql.quoting import identifier
+from rtdw_cli.stream.shape import distinct_names
+from rtdw_cli.warehouse.changes import ChangeLog
+from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.records import BASE, DELTA, REALTIME, Frozen, Table
+from rtdw_cli.warehouse.snapshot import Snapshot
+from rtdw_cli.warehouse.views import TableViews, create_views
+
+_LARGEST_PREFETCH = 5_000_000  # rows; a larger table is read from its files whenever its present is needed
+
+
+class StoredTable:
+    def __init__(
+        self, connection: Connection, snapshot: Snapshot, name: str, wanted: Wanted, seq: int
+    ) -> None:
+        self._connection, self._snapshot, self._name, self._seq = connection, snapshot, name, seq
+        self._held: Held | None = None
+        self._image: str | None = None
+        self._changes = new_name("changes")
+        table = snapshot.tables[name]
+        columns, key = _outline(table, wanted)
+        # A query with no columns, such as count(*), still needs rows.
+        self._fields = [identifier(label) for label in columns] or ["_watch_row"]
+        self._blank = "" if columns else "true AS "
+        self.source = Source(columns, key, self._present, str(table.id))
+
+    def prefetch(self) -> None:
+        files = self._snapshot.segments[self._name]
+        rows = sum(segment.rows for segment in files if segment.kind in (BASE, DELTA, REALTIME))
+        if self._held is None and rows <= _LARGEST_PREFETCH:
+            self._held = Held(self._connection, f"FROM {self._present()}")
+
+    def fits(self, table: Table, wanted: Wanted) -> bool:
+        source = self.source
+        return source.lineage == str(table.id) and (source.columns, source.key) == _outline(table, wanted)
+
+    def advance(self, snapshot: Snapshot, seq: int) -> None:
+        after, self._seq, self._snapshot, self._image = self._seq, seq, snapshot, None
+        table = snapshot.tables[self._name]
+        self.source.changes, self.source.has_moved = None, min(table.last_seq, seq) > after
+        if not self.source.has_moved:
+            return
+        labels = [column.label for column in table.live_columns]
+        in_log = dict(zip(labels, distinct_names(labels, ["_weight", "_seq", "_ord", "_ts"]), strict=True))
+        fields = [f"{identifier(in_log[label])} AS {identifier(label)}" for label in self.source.columns]
+        weighted = ChangeLog(self._connection, snapshot, self._name).weighted(after, seq)
+        narrow = f"(SELECT {', '.join(fields) or 'true AS _watch_row'}, _weight FROM {weighted})"
+        if not store(self._connection, self._changes, netted(narrow)):
+            return
+        retracts = self._connection.execute(f"SELECT min(_weight) < 0 FROM {self._changes}").fetchall()[0][0]
+        self.source.changes = Changes(self._changes, retracts)
+        if self._held is not None:
+            self._held.apply(
+                self.source.changes, self._fields, [identifier(name) for name in self.source.key]
+            )
+
+    def drop(self) -> None:
+        self._connection.execute(f"DROP TABLE IF EXISTS {self._changes}")
+        if self._held is not None:
+            self._held.drop()
+
+    def _present(self) -> str:
+        if self._held is not None:
+            return self._held.name
+        if self._image is None:
+            views = TableViews(self._connection, self._snapshot, self._name, Frozen(self._seq))
+            views.columns = views.table.live_columns
+            self._image = f"(SELECT {self._blank}{', '.join(self._fields)} FROM ({views.image()}))"
+        return self._image
+
+
+class Stored:
+    """The tables that some query reads, all at one `_seq`."""
+
+    def __init__(self, connection: Connection, warehouse: Warehouse) -> None:
+        self.warehouse = warehouse
+        self.seq = 0
+        self.tables: dict[str, StoredTable] = {}  # by label, in lower case
+        self._connection = connection
+        self._snapshot: Snapshot | None = None
+
+    @contextmanager
+    def advanced(self, wanted: dict[str, Wanted], to: int | None = None) -> Iterator[None]:
+        """Move to the present, or to a given `_seq`. The sources can be read until this closes."""
+        with self.warehouse.snapshot(lambda name, label: label.lower() in wanted) as snapshot:
+            self.seq = snapshot.seq if to is None else to
+            self._snapshot = snapshot
+            earlier, self.tables = self.tables, {}
+            for name, table in snapshot.tables.items():
+                label = table.label.lower()
+                known = earlier.get(label)
+                if known and known.fits(table, wanted[label]):
+                    self.tables[label] = earlier.pop(label)
+                    known.advance(snapshot, self.seq)
+                else:
+                    self.tables[label] = StoredTable(
+                        self._connection, snapshot, name, wanted[label], self.seq
+                    )
+            for each in earlier.values():
+                each.drop()
+            yield
+
+    def expose(self, sql: str, labels: set[str]) -> None:
+        """Let the SQL read these tables as rtdw-query would, history and all."""
+        assert self._snapshot is not None
+        tables = {
+            name: table for name, table in self._snapshot.tables.items() if table.label.lower() in labels
+        }
+        as_of = Frozen(self.seq) if self.seq < self._snapshot.seq else None
+        create_views(self._connection, self._snapshot._replace(tables=tables), sql, as_of)
+
+
+def _outline(table: Table, wanted: Wanted) -> tuple[dict[str, str], tuple[str, ...]]:
+    """The types of the columns to keep, and the key."""
+    key = tuple(column.label for column in table.key_columns)
+    kept = (column for column in table.live_columns if column.label in wanted or column.label in key)
+    return {column.label: column.type for column in kept if column.label.lower() != "_weight"}, key
