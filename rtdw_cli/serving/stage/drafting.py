@@ -1,6 +1,8 @@
 """Drafting a cycle: its files, and the manifest that describes them."""
 
 import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import duckdb
 
@@ -15,7 +17,7 @@ from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.query import explain
 from rtdw_cli.warehouse.views import mentioned_in
 
-_MEMORY = "300MB"
+_MEMORY = "250MB"
 
 
 def open_connection(warehouse: Warehouse, settings: Settings) -> Connection:
@@ -29,8 +31,12 @@ def draft(warehouse: Warehouse, outbox: Outbox, settings: Settings, cycle: Cycle
     described, rows = [], 0
     outbox.start_drafts()
     try:
-        with open_connection(warehouse, settings) as connection, warehouse.snapshot(wanted) as snapshot:
-            extractor = Extractor(connection, snapshot, cycle.upto)
+        with (
+            TemporaryDirectory(dir=warehouse.temporary) as scratch,
+            open_connection(warehouse, settings) as connection,
+            warehouse.snapshot(wanted) as snapshot,
+        ):
+            extractor = Extractor(connection, snapshot, cycle.upto, Path(scratch))
             names = {table.label: name for name, table in snapshot.tables.items()}
             for file in cycle.files:
                 if settings.query:

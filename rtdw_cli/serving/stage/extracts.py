@@ -1,8 +1,11 @@
 """The rows of a cycle's files, as SQL: every change, the net changes, or a full extract."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from rtdw_cli.errors import UsageError
+from rtdw_cli.serving.stage.every_change import EveryChange
 from rtdw_cli.serving.stage.settings import Mode
 from rtdw_cli.sql import statements
 from rtdw_cli.sql.connection import Connection
@@ -12,9 +15,8 @@ from rtdw_cli.stream.shape import distinct_names
 from rtdw_cli.warehouse.changes import ChangeLog
 from rtdw_cli.warehouse.records import Frozen, StoredColumn, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
-from rtdw_cli.warehouse.views import TableViews, create_views, typed
+from rtdw_cli.warehouse.views import TableViews, create_views
 
-JOURNAL_OP = "_op"  # no user's column has this name; see journal.py
 _STAMPS = ("_op", "_seq", "_ts")
 
 
@@ -22,18 +24,21 @@ class Extract(NamedTuple):
     rows: str  # a relation
     headings: list[str]  # of its first columns; any others are only to sort by
     order: str = ""
+    stream: Callable[[], str] | None = None  # a quicker way to have them in order, once
 
-    @property
     def ordered(self) -> str:
+        if self.stream:
+            return self.stream()
         return f"(FROM {self.rows} ORDER BY {self.order})" if self.order else self.rows
 
 
 class Extractor(NamedTuple):
-    """Reads the warehouse as it was at `upto`. The same range always gives the same rows in the same order."""
+    """Reads the warehouse as it was at `upto`. A range always gives the same rows in the same order."""
 
     connection: Connection
     snapshot: Snapshot
     upto: int
+    scratch: Path
 
     def table(self, name: str, mode: Mode, after: int) -> Extract:
         views = TableViews(self.connection, self.snapshot, name, Frozen(self.upto))
@@ -41,8 +46,12 @@ class Extractor(NamedTuple):
             key = [views.columns.index(each) + 1 for each in views.table.key_columns if each in views.columns]
             order = ", ".join(f"#{place}" for place in key) if len(views.table.keys) == 1 else ""
             return Extract(f"({views.image()})", [each.label for each in views.columns], order or "ALL")
-        log = ChangeLog(self.connection, self.snapshot, name)
-        return (self._net if mode == "net" else self._changes)(log, views.columns, after)
+        if mode == "net":
+            return self._net(ChangeLog(self.connection, self.snapshot, name), views.columns, after)
+        changes = EveryChange(
+            self.connection, self.snapshot, name, views.columns, (after, self.upto), self.scratch
+        )
+        return Extract(changes.unordered(), _headings(changes.columns), stream=changes.ordered)
 
     def query(self, sql: str, mode: Mode, after: int) -> Extract:
         parsed = statements.parse(self.connection, sql)
@@ -57,28 +66,13 @@ class Extractor(NamedTuple):
         old = f"(FROM {new} WHERE false)"
         if after:  # `select *` may have had other columns then
             listed = ", ".join(map(identifier, headings))
-            old = f"(SELECT {listed} FROM ({old} UNION ALL BY NAME FROM {self._result(parsed[0].query, after)}))"
+            then = self._result(parsed[0].query, after)
+            old = f"(SELECT {listed} FROM ({old} UNION ALL BY NAME FROM {then}))"
         differences = [
             f"SELECT 'delete', * FROM (FROM {old} EXCEPT ALL FROM {new})",
             f"SELECT 'insert', * FROM (FROM {new} EXCEPT ALL FROM {old})",
         ]
         return Extract(union(differences), distinct_names(["_op", *headings]), "ALL")
-
-    def _changes(self, log: ChangeLog, columns: list[StoredColumn], after: int) -> Extract:
-        op = next((column.alias for column in columns if column.name == JOURNAL_OP), "_op")
-        columns = [column for column in columns if column.name != JOURNAL_OP]
-        values = "".join(f", {typed(column)} AS {column.alias}" for column in columns)
-        if all(log.table.keys):
-            rows = f"(SELECT {op} AS _op, _seq, _ts{values}, _ord FROM {log.paired(after, self.upto)})"
-        else:
-            # With no key to find the old row by, an update is that row's delete and an insert.
-            op = "if(_weight > 0, 'insert', 'delete')" if op == "_op" else op
-            values = "".join(f", {column.alias}" for column in columns if column.dropped is None)
-            columns = [column for column in columns if column.dropped is None]
-            rows = f"(SELECT {op} AS _op, _seq, _ts{values}, _ord FROM {self._weighted(log, after)})"
-        # The deletes of one truncate share an _ord.
-        ties = log.table.key_columns if len(log.table.keys) == 1 and log.table.key_columns else columns
-        return Extract(rows, _headings(columns), ", ".join(["_ord", *(column.alias for column in ties)]))
 
     def _net(self, log: ChangeLog, columns: list[StoredColumn], after: int) -> Extract:
         columns = [column for column in columns if column.dropped is None]
@@ -125,7 +119,8 @@ class Extractor(NamedTuple):
             changes = self.table(name, "changes", after)
             names = ", ".join(map(identifier, distinct_names([*changes.headings, "_ord"])))
             self.connection.execute(
-                f"CREATE VIEW changes.{identifier(table.label)} ({names}) AS FROM {changes.ordered}"
+                f"CREATE VIEW changes.{identifier(table.label)} ({names}) AS FROM {changes.rows}"
+                f" ORDER BY _ord, COLUMNS(*)"
             )
 
 

@@ -70,7 +70,7 @@ class FlatFile:
                 self._copy_record(sink, header, counted)
                 if self._has_headings:
                     self._copy_record(sink, [Field(text=heading) for heading in headings], 0)
-                rows = self._copy(sink, self._cells, self._named(self._extract.ordered))
+                rows = self._copy(sink, self._cells, self._named(self._extract.ordered()))
                 self._copy_record(sink, self._records.trailer, rows)
         except duckdb.Error as error:
             if MISFIT not in str(error):

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtdw_cli.errors import BadData
-from rtdw_cli.serving.stage.extracts import JOURNAL_OP
+from rtdw_cli.serving.stage.every_change import JOURNAL_OP
 from rtdw_cli.stream import types, values
 from rtdw_cli.stream.arrays import Mask, mask, whole
 from rtdw_cli.stream.events import DELETE, INSERT, OPS, UPDATE, Batch, Declared, Event, Rows, Truncate

@@ -1,0 +1,83 @@
+"""Every change of a table in a range of `_seq`, in order. The change log's lanes do that with no wide sort."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+
+from rtdw_cli.sql.connection import Connection
+from rtdw_cli.sql.quoting import union
+from rtdw_cli.stream.events import OPS
+from rtdw_cli.warehouse.era import Era
+from rtdw_cli.warehouse.lanes import Lane
+from rtdw_cli.warehouse.records import StoredColumn
+from rtdw_cli.warehouse.snapshot import Snapshot
+from rtdw_cli.warehouse.views import typed
+
+JOURNAL_OP = "_op"  # no user's column has this name; see journal.py
+
+
+class EveryChange:
+    """Its relations have `_op`, `_seq`, `_ts`, the columns by their aliases, and `_ord`."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        snapshot: Snapshot,
+        name: str,
+        columns: list[StoredColumn],
+        span: tuple[int, int],
+        scratch: Path,
+    ) -> None:
+        self.columns = [column for column in columns if column.name != JOURNAL_OP]
+        self._stored_op = next((column.alias for column in columns if column.name == JOURNAL_OP), None)
+        self._aliases = [column.alias for column in columns]
+        self._connection = connection
+        self._scratch = scratch
+        # Lanes carry a table's live columns, and an old cycle's are not today's.
+        table = snapshot.tables[name]
+        then = (
+            each._replace(name=each.alias, dropped=None if each in columns else 1) for each in table.columns
+        )
+        # They read on a cursor of their own, while the connection writes what they give.
+        eras = Era.all(connection.cursor(), table._replace(columns=tuple(then)), snapshot.files(name))
+        self._lanes = [_with_bag_updates_split(Lane.of(era, *span, None, scratch)) for era in eras]
+
+    def unordered(self) -> str:
+        listed = ", ".join(["_seq", "_ts", *self._aliases, "_ord"])
+        selects = []
+        for lane in self._lanes:
+            op = f"if(_ord IN (SELECT _ord FROM {lane.old}), 'update', 'insert')"
+            selects += [
+                f"SELECT {op} AS _op, {listed} FROM {lane.new}",
+                f"SELECT 'delete', {listed} FROM {lane.old} WHERE _ord % 2 = 1",
+            ]
+        return self._typed(union(selects), "_op")
+
+    def ordered(self) -> str:
+        """A relation that can be read once."""
+        chunks = self._chunks()
+        first = next(chunks, None)
+        if first is None:
+            return f"(FROM {self.unordered()} WHERE false)"
+        reader = pa.RecordBatchReader.from_batches(first.schema, chain([first], chunks))
+        self._connection.register("rtdw.changes", reader.__arrow_c_stream__())
+        return self._typed('"rtdw.changes"', f"{list(OPS)}[_op + 1]")
+
+    def _chunks(self) -> Iterator[pa.RecordBatch]:
+        for lane in self._lanes:
+            for chunk in lane.start(1, self._scratch, keeps_connection=True):
+                yield chunk.select(["_op", "_seq", "_ts", *self._aliases, "_ord"])
+
+    def _typed(self, rows: str, op: str) -> str:
+        values = "".join(f", {typed(column)} AS {column.alias}" for column in self.columns)
+        return f"(SELECT {self._stored_op or op} AS _op, _seq, _ts{values}, _ord FROM {rows})"
+
+
+def _with_bag_updates_split(lane: Lane) -> Lane:
+    """With no key to find the old row by, an update must be that row's delete and an insert."""
+    if not lane.era.is_bag:
+        return lane
+    return replace(lane, old=f"(SELECT * REPLACE (_ord - (_op = 'update')::INTEGER AS _ord) FROM {lane.old})")
