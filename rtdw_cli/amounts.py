@@ -16,7 +16,8 @@ def short_time(seconds: float) -> str:
     """In the units that options take: 0.4s, 12s, 5m10s, 3h2m, 2d4h."""
     if seconds < 9.95:
         return f"{max(seconds, 0):.1f}".removesuffix(".0") + "s"
-    parts, left = [], round(seconds)
+    parts: list[str] = []
+    left = round(seconds)
     for unit, length in (("d", 86_400), ("h", 3_600), ("m", 60), ("s", 1)):
         count, left = divmod(left, length)
         if count or parts:

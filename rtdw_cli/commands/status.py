@@ -97,8 +97,9 @@ def status(
         monitor = Monitor(opened, limits.sources)
 
         def look() -> "tuple[Status, list[str]]":
-            now = monitor.read()
-            return now, [*health.problems(now, limits), *health.damaged_files(opened)]
+            damaged = health.damaged_files(opened)
+            now = monitor.read(count_rejects=not damaged)
+            return now, [*damaged, *health.problems(now, limits)]
 
         if follow:
             (_show_live if format_ == Format.table else _write_live)(look, seconds)

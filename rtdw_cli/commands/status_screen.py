@@ -15,7 +15,7 @@ from rtdw_cli.serving.status import SourceStatus, Status
 
 _BARS = "▁▂▃▄▅▆▇█"
 _NARROWEST_NAME = 14
-_FIGURES_WIDTH = 52  # of the live screen's columns of figures, with their gaps
+_FIGURES_WIDTH = 50  # of a section's columns of figures, with their gaps
 
 
 class _Section(NamedTuple):
@@ -27,7 +27,7 @@ class _Section(NamedTuple):
 
 
 def report(status: Status, problems: Sequence[str]) -> RenderableType:
-    headings = ["table", "real-time", "", "static", "", "history", ""]
+    headings = ["table", "real-time", "size", "static", "size", "history", "size"]
     rows = [
         [
             table.name,
@@ -51,7 +51,7 @@ def screen(status: Status, problems: Sequence[str], rates: Rates, width: int, he
     sections = [
         _sources(status)._replace(readings=[rates.lags[source.name] for source in status.sources]),
         _Section(
-            ["table", "real-time", "", "static", "", "changes/s"],
+            ["table", "real-time", "size", "static", "size", "changes/s"],
             [
                 [
                     table.name,
@@ -73,10 +73,11 @@ def screen(status: Status, problems: Sequence[str], rates: Rates, width: int, he
     shares = _share(height - 3 - len(alerts) - 2 * len(sections), [len(section.rows) for section in sections])
     longest = max((len(row[0]) for section in sections for row in section.rows), default=0)
     name_width = max(min(longest, (width - _FIGURES_WIDTH) // 2), _NARROWEST_NAME)
-    speed = f"{short_count(rates.commits[-1] if rates.commits else 0)} commits/s, {short_count(sum(latest.values()))} changes/s"
+    commits = rates.commits[-1] if rates.commits else 0
+    speed = f"{short_count(commits)} commits/s, {short_count(sum(latest.values()))} changes/s"
     parts: list[RenderableType] = [_title(status, speed), _summary(status)]
     for section, share in zip(sections, shares, strict=True):
-        parts += ["", _grid(section, share, name_width, width - _FIGURES_WIDTH - name_width)]
+        parts += ["", _grid(section, share, name_width, width - _FIGURES_WIDTH - name_width - 1)]
     return Group(*parts, "", *alerts)
 
 
@@ -102,7 +103,7 @@ def _summary(status: Status) -> Text:
     )
     return _line(
         f"_seq {overview.seq:,} · {short_size(overview.bytes)}, {short_size(overview.free_bytes)} free"
-        f" · {swept} · rejects {overview.rejects:,}"
+        f" · {swept} · rejects {'?' if overview.rejects is None else short_count(overview.rejects)}"
     )
 
 
@@ -141,10 +142,10 @@ def _grid(section: _Section, lines: int, name_width: int | None = None, spark_wi
         overflow="ellipsis" if name_width else "fold",
     )
     figures = section.headings[1:]
-    for heading in figures:
-        width = (_FIGURES_WIDTH - 2) // len(figures) - 1
+    for index, heading in enumerate(figures):
+        width = (_FIGURES_WIDTH + index) // len(figures) - 1
         grid.add_column(
-            heading, justify="right", no_wrap=True, min_width=width, style="" if heading else "dim"
+            heading, justify="right", no_wrap=True, min_width=width, style="dim" * (heading == "size")
         )
     shown = len(section.rows) if len(section.rows) <= lines else lines - 1
     for index, row in enumerate(section.rows[:shown]):

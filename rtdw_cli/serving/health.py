@@ -49,7 +49,7 @@ def damaged_files(warehouse: Warehouse) -> list[str]:
         sizes = warehouse.catalog.execute("SELECT file, size FROM segments WHERE file IS NOT NULL")
         found = ((warehouse.folder / file, size) for file, size in sizes)
         return [
-            f"file {path}: {'of the wrong size' if path.exists() else 'missing'}; restore the warehouse from a backup."
+            f"file {path}: {'of the wrong size' if path.exists() else 'missing'}; restore from a backup."
             for path, size in found
             if not path.exists() or path.stat().st_size != size
         ]
@@ -68,6 +68,6 @@ def _of_source(source: SourceStatus, limits: Limits, now: float) -> Iterator[str
                 f"last heartbeat {short_time(silence)} ago."
             )
     elif silence > _LONGEST_SILENCE and (source.held_bytes, source.held_rows) != (None, None):
-        yield f"no heartbeat for {short_time(silence)}, while it keeps its log; run its capture, or rtdw-capture --drop."
+        yield f"no heartbeat for {short_time(silence)}, while it keeps its log; capture it, or --drop it."
     if (source.held_bytes or 0) > limits.held_bytes:
         yield f"holds back {short_size(source.held_bytes or 0)} of log, over {short_size(limits.held_bytes)}."

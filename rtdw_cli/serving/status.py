@@ -18,7 +18,7 @@ class Overview(NamedTuple):
     seq: int
     bytes: int
     free_bytes: int
-    rejects: int
+    rejects: int | None
     last_sweep_seq: int | None
     last_sweep_at: float | None  # every `_at` is in Unix seconds
 
@@ -69,7 +69,8 @@ class Monitor:
         self._sources = sources
         self._rejects = (0, 0)  # the table's last _seq, and its rows then
 
-    def read(self) -> Status:
+    def read(self, count_rejects: bool = True) -> Status:
+        """Rejects alone are counted from data files, which can't be done while some are missing."""
         catalog, folder = self._warehouse.catalog, self._warehouse.folder
         with catalog.transaction(writing=False):
             seq, sweep = catalog.seq, catalog.entry("sweep", "last") or {}
@@ -87,7 +88,7 @@ class Monitor:
                 seq,
                 sum(each.realtime_bytes + each.static_bytes + each.history_bytes for each in sizes),
                 shutil.disk_usage(folder).free,
-                self._count_rejects(tables.get(REJECTS)),
+                self._count_rejects(tables.get(REJECTS)) if count_rejects else None,
                 sweep.get("seq"),
                 sweep.get("at"),
             ),

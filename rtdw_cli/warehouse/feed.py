@@ -25,6 +25,7 @@ from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.events import Batch, Commit, Declared, Pause, Truncate
 from rtdw_cli.stream.shape import Shape
 from rtdw_cli.stream.spelling import as_text
+from rtdw_cli.warehouse.budget import MEMORY, Budget
 from rtdw_cli.warehouse.conditions import Condition, MissingColumn
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
@@ -36,7 +37,6 @@ from rtdw_cli.warehouse.turns import turns
 
 Change = Declared | Truncate | Batch
 
-_MEMORY = "200MB"
 _IDLE_SECONDS = 0.25
 _WIDENING = 16
 
@@ -59,7 +59,8 @@ class Feed:
         self._source = source
         self._named = set(tables)
         self._condition = None if where is None else Condition(where)
-        self._connection = connect(warehouse.temporary / "feed", _MEMORY, tz)
+        self._connection = connect(Path(tempfile.mkdtemp(dir=warehouse.temporary)), MEMORY, tz)
+        self._budget = Budget(self._connection, Path(tempfile.mkdtemp(dir=warehouse.temporary)))
         self._declared: dict[str, tuple[int, Shape]] = {}  # each table's era and shape, as last sent
         self._misfits: dict[tuple[str, object], MissingColumn | None] = {}
         self._line = 0
@@ -108,15 +109,15 @@ class Feed:
             tables = [
                 Era.all(self._connection, each, snapshot.files(each.name)) for each in self._chosen(snapshot)
             ]
-            with tempfile.TemporaryDirectory(dir=self._warehouse.temporary) as folder:
-                all_eras, scratch = [era for eras in tables for era in eras], Path(folder)
-                if last is None:
-                    lanes, skipped = self._lanes(all_eras, after, upto, scratch), 0
-                else:
-                    lanes, skipped = self._last(all_eras, after, upto, scratch, last)
-                for eras in tables:
-                    yield from self._declare(self._era_at(eras, after), after)
-                unclosed = yield from self._batches(lanes, skipped, scratch)
+            all_eras = [era for eras in tables for era in eras]
+            if last is None:
+                lanes, skipped = self._lanes(all_eras, after, upto), 0
+            else:
+                lanes, skipped = self._last(all_eras, after, upto, last)
+            for eras in tables:
+                yield from self._declare(self._era_at(eras, after), after)
+            unclosed = yield from self._batches(lanes, skipped)
+            self._budget.clear()
         except duckdb.Error as error:
             raise explain(self._warehouse, error) from error
         for eras in tables:
@@ -148,20 +149,18 @@ class Feed:
                 self._misfits[key] = error
         return self._misfits.get(key)
 
-    def _lanes(self, eras: list[Era], after: int, upto: int, scratch: Path) -> list[Lane]:
+    def _lanes(self, eras: list[Era], after: int, upto: int) -> list[Lane]:
         return [
-            Lane.of(era, after, upto, self._condition, scratch)
+            Lane.of(era, after, upto, self._condition, self._budget)
             for era in eras
             if any(after < min(each.last_seq, upto) and each.first_seq <= upto for each, _ in era.files)
         ]
 
-    def _last(
-        self, eras: list[Era], after: int, upto: int, scratch: Path, count: int
-    ) -> tuple[list[Lane], int]:
+    def _last(self, eras: list[Era], after: int, upto: int, count: int) -> tuple[list[Lane], int]:
         """Lanes that end with the last `count` changes, and how many they have before those."""
         reach = 1
         while count:
-            lanes = [lane.last(count) for lane in self._lanes(eras, max(after, upto - reach), upto, scratch)]
+            lanes = [lane.last(count) for lane in self._lanes(eras, max(after, upto - reach), upto)]
             found = sum(lane.count() for lane in lanes)
             if found >= count or upto - reach <= after:
                 return lanes, max(found - count, 0)
@@ -187,13 +186,11 @@ class Feed:
         if known and known[0] != era.number:
             yield Truncate(name, seq)
 
-    def _batches(
-        self, lanes: list[Lane], skipped: int, scratch: Path
-    ) -> Generator[Change, None, Commit | None]:
+    def _batches(self, lanes: list[Lane], skipped: int) -> Generator[Change, None, Commit | None]:
         """Returns the commit of the last rows, which is still to be sent."""
         # One query runs at a time, so the largest lane's starts last, and the others wait on disk.
         by_size = sorted(range(len(lanes)), key=lambda index: lanes[index].size)
-        streams = {index: lanes[index].start(len(lanes), scratch, index == by_size[-1]) for index in by_size}
+        streams = {index: lanes[index].start(len(lanes), index == by_size[-1]) for index in by_size}
         unclosed = None
         for turn in turns([streams[index] for index in range(len(lanes))]):
             start = self._line
@@ -215,7 +212,7 @@ class Feed:
     def _batch(
         self, pieces: list[tuple[Lane, pa.RecordBatch]], unclosed: Commit | None
     ) -> tuple[Batch, Commit]:
-        """The pieces interleaved; and the last row's commit, which is due only if no more of its rows come."""
+        """The pieces interleaved, and the last row's commit, which is not due until its `_seq` ends."""
         seqs, ords, times = (
             pa.concat_arrays([piece[name] for _, piece in pieces]) for name in ("_seq", "_ord", "_ts")
         )

@@ -23,15 +23,15 @@ from rtdw_cli.sql.quoting import literal, read_parquet
 from rtdw_cli.stream.arrays import INSTANT, Indices, arrow_type
 from rtdw_cli.stream.events import DELETE, INSERT, UPDATE, Rows
 from rtdw_cli.stream.shape import Shape
+from rtdw_cli.warehouse.budget import Budget, row_bytes
 from rtdw_cli.warehouse.conditions import Condition
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.records import DELTA, REALTIME, StoredColumn
 from rtdw_cli.warehouse.turns import Chunks, spooled, turns
-from rtdw_cli.warehouse.writing import rows_in
 
 _CHUNK_ROWS = 16_384
 _CHUNK_BYTES = 2 << 20
-_WAITING_BYTES = 16 << 20  # for the current chunks of all lanes together
+_WAITING_BYTES = 6 << 20  # for the current chunks of all lanes together
 _SLICE_BYTES = 128 << 20  # of unmerged changes, whose old rows are found in one go
 _CHEAP_TO_SORT = 50_000
 
@@ -53,9 +53,11 @@ class Lane:
     new: str  # relations of `_seq`, `_ord`, `_ts` and the columns
     old: str
     may_be_ordered: bool  # `new` is a plain scan, which always gives its rows in the same order
+    budget: Budget
+    width: int  # of a row, in bytes
 
     @classmethod
-    def of(cls, era: Era, after: int, upto: int, condition: Condition | None, scratch: Path) -> Self:
+    def of(cls, era: Era, after: int, upto: int, condition: Condition | None, budget: Budget) -> Self:
         values = "".join(f", {column.alias}" for column in era.table.columns)
         reads_op = condition is not None and condition.may_read_op
 
@@ -76,14 +78,13 @@ class Lane:
                 return f"SELECT * REPLACE (coalesce(_op, 'insert') AS _op) FROM {joined}"
             return f"SELECT *, NULL::VARCHAR AS _op FROM {rows}"
 
+        def in_slices(select: Callable[[Era], str]) -> str:
+            return _in_slices(era, after, lambda part: filtered(select(part)), budget, width)
+
+        width = row_bytes(era)
         is_plain = not (reads_op or era.table.disordered)
-        new = (
-            filtered(new_rows(era))
-            if is_plain
-            else _in_slices(era, after, lambda part: filtered(new_rows(part)), scratch)
-        )
-        old = _in_slices(era, after, lambda part: filtered(old_rows(part)), scratch)
-        return cls(era, new, old, may_be_ordered=is_plain and condition is None)
+        new = filtered(new_rows(era)) if is_plain else in_slices(new_rows)
+        return cls(era, new, in_slices(old_rows), is_plain and condition is None, budget, width)
 
     @cached_property
     def shape(self) -> Shape:
@@ -95,7 +96,7 @@ class Lane:
 
     def count(self) -> int:
         both = f"(SELECT _ord FROM {self.new}) FULL JOIN (SELECT _ord FROM {self.old}) USING (_ord)"
-        return int(self.era.connection.execute(f"SELECT count(*) FROM {both}").fetchall()[0][0])
+        return sum(chunk[0][0].as_py() for chunk in self.budget.read(f"SELECT count(*) FROM {both}", 1))
 
     def last(self, count: int) -> Self:
         """A lane that ends with the same `count` changes. Any before those may lack a half."""
@@ -104,9 +105,10 @@ class Lane:
         old = f"(FROM {self.old} ORDER BY {backwards} LIMIT {count})"
         return replace(self, new=new, old=old, may_be_ordered=False)
 
-    def start(self, lanes: int, scratch: Path, keeps_connection: bool) -> Chunks:
-        """The changes in order, for `rows`. Unless the lane may keep the connection busy, they wait on disk."""
-        size = min(_CHUNK_ROWS, rows_in(self.era, min(_CHUNK_BYTES, _WAITING_BYTES // lanes)))
+    def start(self, lanes: int, keeps_connection: bool) -> Chunks:
+        """The changes in order, for `rows`. Unless it may keep the connection busy, they wait on disk."""
+        size = min(_CHUNK_ROWS, math.ceil(min(_CHUNK_BYTES, _WAITING_BYTES // lanes) / self.width))
+        scratch = self.budget.scratch
         old = spooled(self._read(self.old, self._old_order, size), scratch)
         new = self._read(self.new, [] if self._is_ordered() else ["_ord"], size)
         halves = turns([new if keeps_connection else spooled(new, scratch), old], keep_ties_together=True)
@@ -134,7 +136,7 @@ class Lane:
         if not self.may_be_ordered or sum(segment.rows for segment, _ in self.era.files) < _CHEAP_TO_SORT:
             return False
         previous = -1
-        for chunk in self.era.connection.sql(f"SELECT _ord FROM {self.new}").to_arrow_reader(1 << 18):
+        for chunk in self.budget.read(f"SELECT _ord FROM {self.new}", 1 << 18):
             ords = np.append(previous, chunk["_ord"].to_numpy())
             if (ords[1:] < ords[:-1]).any():
                 return False
@@ -149,25 +151,23 @@ class Lane:
         query = f"SELECT _seq, _ord, _ts{fields} FROM {relation} AS stored"
         if order:
             query += f" ORDER BY {', '.join(f'stored.{name}' for name in order)}"
-        reader = self.era.connection.sql(query).to_arrow_reader(size)
+        reader = self.budget.read(query, size)
         return (chunk.rename_columns(schema.names).cast(schema) for chunk in reader if len(chunk))
 
 
-def _in_slices(era: Era, after: int, relation: Callable[[Era], str], scratch: Path) -> str:
+def _in_slices(era: Era, after: int, relation: Callable[[Era], str], budget: Budget, width: int) -> str:
     """A relation that joins unmerged changes by key; if they are many, for a share of the keys at a time."""
-    unmerged = sum(segment.rows for segment, _ in era.of_kind(DELTA, REALTIME, after=after))
-    if unmerged < min(_CHEAP_TO_SORT, rows_in(era, _CHUNK_BYTES)):
+    unmerged = width * sum(segment.rows for segment, _ in era.of_kind(DELTA, REALTIME, after=after))
+    if unmerged < _CHUNK_BYTES:
         return relation(era)
-    count = math.ceil(unmerged / rows_in(era, _SLICE_BYTES))
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    group = rows_in(era, _CHUNK_BYTES)
+    count = math.ceil(unmerged / _SLICE_BYTES)
+    folder = Path(tempfile.mkdtemp(dir=budget.scratch))
+    group = math.ceil(_CHUNK_BYTES / width)
     options = f"FORMAT parquet, COMPRESSION lz4, PRESERVE_ORDER false, ROW_GROUP_SIZE {group}"
     for index in range(count):
         part = replace(era, where=f"hash({era.keys}) % {count} = {index}") if count > 1 else era
-        era.connection.execute(
-            f"COPY (FROM {relation(part)}) TO {literal(str(folder / str(index)))} ({options})"
-        )
-    return f"(FROM {read_parquet(folder.iterdir())})"
+        budget.execute(f"COPY (FROM {relation(part)}) TO {literal(str(folder / str(index)))} ({options})")
+    return f"(FROM {read_parquet(folder / str(index) for index in range(count))})"
 
 
 def _paired(new: pa.RecordBatch | None, old: pa.RecordBatch | None) -> pa.RecordBatch:

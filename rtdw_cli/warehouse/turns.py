@@ -17,6 +17,7 @@ def turns(streams: Sequence[Chunks], keep_ties_together: bool = False) -> Iterat
     Of rows that tie, those of an earlier stream come first, however the streams are cut into chunks.
     """
     heads = {index: head for index, stream in enumerate(streams) if (head := next(stream, None))}
+    sizes = {index: len(head) for index, head in heads.items()}
     while heads:
         seq, ord_, first = min(
             (head["_seq"][-1].as_py(), head["_ord"][-1].as_py(), index) for index, head in heads.items()
@@ -29,7 +30,13 @@ def turns(streams: Sequence[Chunks], keep_ties_together: bool = False) -> Iterat
             count = int(low + np.searchsorted(ords[low:high], ord_ + takes_ties))
             if count:
                 turn[index] = head[:count]
-            if rest := head[count:] or next(streams[index], None):
+            rest = head[count:]
+            # A short rest would make the next turn short for all the others.
+            if len(rest) <= (sizes[index] // 2 if len(heads) > 2 else 0) and (
+                more := next(streams[index], None)
+            ):
+                rest, sizes[index] = _joined(rest, more), len(more)
+            if rest:
                 heads[index] = rest
             else:
                 del heads[index]
@@ -45,4 +52,12 @@ def spooled(chunks: Chunks, scratch: Path) -> Chunks:
         with pa.ipc.new_stream(file.name, first.schema) as writer:
             for chunk in chain([first, second], chunks):
                 writer.write_batch(chunk)
-        return iter(pa.ipc.open_stream(pa.OSFile(file.name)))
+        return (chunk for chunk in pa.ipc.open_stream(pa.OSFile(file.name)))
+
+
+def _joined(first: pa.RecordBatch, second: pa.RecordBatch) -> pa.RecordBatch:
+    """A column that only one has is null in the other's rows."""
+    if not first:
+        return second
+    both = pa.concat_tables([pa.table(first), pa.table(second)], promote_options="default")
+    return both.combine_chunks().to_batches()[0]

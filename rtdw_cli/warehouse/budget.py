@@ -1,0 +1,73 @@
+"""Running the feed's queries in little memory, and in more only where rows are too wide for that.
+
+DuckDB spills, but it holds 2,048 rows at a time however large they are, and a page of every column.
+"""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rtdw_cli.sql.connection import Connection
+from rtdw_cli.warehouse.era import Era
+from rtdw_cli.warehouse.writing import rows_in
+
+_FIRST_MEGABYTES, _MOST_MEGABYTES = 160, 20_000
+_GROWTH = 1.5
+_SAMPLED_FILES = 3
+MEMORY = f"{_FIRST_MEGABYTES}MB"
+
+
+class Budget:
+    """For a connection that was opened with `MEMORY`. What doesn't fit waits in `scratch`."""
+
+    def __init__(self, connection: Connection, scratch: Path) -> None:
+        self.scratch = scratch
+        self._connection = connection
+        self._megabytes = _FIRST_MEGABYTES
+
+    def execute(self, sql: str) -> None:
+        while True:
+            try:
+                self._connection.execute(sql)
+                return
+            except duckdb.OutOfMemoryException:
+                if not self._grow():
+                    raise
+
+    def read(self, sql: str, size: int) -> Iterator[pa.RecordBatch]:
+        """A query's rows, `size` at a time. They must come in the same order if it has to be run again."""
+        given = 0
+        while True:
+            try:
+                for chunk in self._connection.sql(f"{sql} OFFSET {given}" if given else sql).to_arrow_reader(
+                    size
+                ):
+                    given += len(chunk)
+                    yield chunk
+                return
+            except (duckdb.Error, OSError) as error:  # once rows flow, Arrow passes errors on as OSError
+                if "Out of Memory" not in str(error) or not self._grow():
+                    raise duckdb.Error(str(error)) from error
+
+    def clear(self) -> None:
+        for folder in self.scratch.iterdir():
+            shutil.rmtree(folder)
+
+    def _grow(self) -> bool:
+        self._megabytes = int(self._megabytes * _GROWTH)
+        self._connection.execute(f"SET threads = 1; SET memory_limit = '{self._megabytes}MB'")
+        return self._megabytes <= _MOST_MEGABYTES
+
+
+def row_bytes(era: Era) -> int:
+    """About how large a row is in memory. Long text may compress to nearly nothing, hence the footers."""
+    largest = sorted(era.files, key=lambda file: file[0].size)[-_SAMPLED_FILES:]
+    footers = [pq.read_metadata(path) for _, path in largest]
+    plain = sum(
+        each.row_group(index).total_byte_size for each in footers for index in range(each.num_row_groups)
+    )
+    return max(plain // max(sum(each.num_rows for each in footers), 1), (1 << 30) // rows_in(era, 1 << 30))
