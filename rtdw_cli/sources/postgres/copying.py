@@ -1,8 +1,10 @@
 """The COPY protocol, which carries both a table's rows and the replication log, read by the block."""
 
+import io
 import select
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Protocol
 
 import psycopg
@@ -51,25 +53,29 @@ class Copy:
             self._link.consume_input()
             if not self.has_begun and not self._begin():
                 break
-            messages: list[tuple[int, memoryview]] = []
-            try:
-                messages.extend(iter(self._next, _DRY))
-            except psycopg.OperationalError:
-                # That loop runs in C and can't stop at the end mark, so it stops at the error after it.
-                if not messages or messages.pop()[0] != -1:
-                    raise
-                self._finish()
-            if not messages:
+            if not self._drain():
                 break
-            sizes, parts = zip(*messages, strict=True)
-            self.sizes += sizes
-            self.data += b"".join(parts)
         return len(self.sizes) > count
 
     def take(self) -> tuple[bytearray, list[int]]:
         taken = self.data, self.sizes
         self.data, self.sizes = bytearray(), []
         return taken
+
+    def _drain(self) -> bool:
+        """Move libpq's messages here, in a loop that runs in C and keeps no object for the collector to scan."""
+        drained = io.BytesIO()
+        sizes: list[int] = []
+        try:
+            sizes.extend(map(drained.write, map(itemgetter(1), iter(self._next, _DRY))))
+        except psycopg.OperationalError:
+            # The loop can't stop at the end mark, an empty message, so it stops at the error after it.
+            if not sizes or sizes.pop():
+                raise
+            self._finish()
+        self.sizes += sizes
+        self.data += drained.getbuffer()
+        return bool(sizes)
 
     def _begin(self) -> bool:
         if not self._link.is_busy() and (result := self._link.get_result()):
