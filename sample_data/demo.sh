@@ -62,5 +62,13 @@ step "Status shows the lag and the partitions. For cron, --check prints only pro
     'rtdw-status --format table' \
     'rtdw-status --check --max-lag 1h'
 
+step "Stage writes flat files for a batch system: all the orders first, then each change once, with a manifest." \
+    'rtdw-stage outbox orders --mode full' \
+    'python shop.py trade shop.db --orders 2' \
+    'rtdw-capture "sqlite://$PWD/shop.db" | rtdw-load' \
+    'rtdw-stage outbox orders' \
+    'ls outbox' \
+    'head -n 4 outbox/orders.000002.csv'
+
 # Steps for further commands go above this line.
 printf '\n# To go on by yourself:\nexport PATH=%q:$PATH RTDW_WAREHOUSE=%q\n' "$(dirname "$(command -v rtdw)")" "$PWD/warehouse"

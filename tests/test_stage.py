@@ -273,3 +273,53 @@ def test_mistakes_get_a_message_and_no_files(rtdw, out):
     ]:
         assert words in rtdw.run("stage", "out", *options, status=status).stderr
     assert list(out.iterdir()) == []
+
+
+def test_a_dropped_column_and_a_new_key(rtdw, out):
+    rows = [{"_table": "t", "a": 1, "b": 5, "c": "x"}, {"_table": "t", "a": 2, "b": 6, "c": "y"}]
+    rtdw.load(transactions([schema("t", ["a"], a="bigint", b="bigint", c="text"), *rows]))
+    for mode in ("changes", "net"):
+        rtdw.run("stage", mode, "--mode", mode)
+    first = only_file(rtdw.folder / "changes")
+    take(rtdw.folder / "net")
+    anew = [
+        schema("t", ["b"], a="bigint", b="bigint"),
+        {"_table": "t", "_op": "truncate"},
+        {"_table": "t", "a": 1, "b": 6},
+    ]
+    rtdw.load(transactions(anew, after="1", first=2))
+    for mode in ("changes", "net"):
+        rtdw.run("stage", mode, "--mode", mode)
+        found = picked(only_file(rtdw.folder / mode), "_op", "a", "b")
+        assert found == [("delete", "1", "5"), ("delete", "2", "6"), ("insert", "1", "6")]
+    rtdw.run("stage", "changes", "--reissue", 1)
+    assert only_file(rtdw.folder / "changes") == first
+
+
+def test_every_type_is_spelled_alike_in_each_mode_and_by_rtdw_query(rtdw):
+    values = {
+        "uuid": "123e4567-e89b-12d3-a456-426614174000",
+        "blob": "AAEC",
+        "json": '{"a": 1.10}',
+        "integer[]": [1, None],
+        "interval": "1 month",
+        "hugeint": str(2**100),
+        "date": "infinity",
+        "time": "09:00:00.5",
+        "timestamptz": "2027-01-02T09:00:00Z",
+        "float": 0.1,
+        "double": "NaN",
+        "decimal(3,3)": "-0.125",
+        "ubigint": str(2**64 - 1),
+    }
+    rtdw.load(
+        [schema("t", [], **{type_: type_ for type_ in values}), values | {"unknown": None}], "--table", "t"
+    )
+    [expected] = records(
+        rtdw.run("query", "from t", "--format", "csv", "--exact", "--tz", "Asia/Tokyo").stdout.encode()
+    )
+    assert len(expected) == len(values) + 1
+    for mode in ("changes", "net", "full"):
+        rtdw.run("stage", mode, "--mode", mode, "--tz", "Asia/Tokyo")
+        [found] = records(only_file(rtdw.folder / mode))
+        assert expected.items() <= found.items()

@@ -1,6 +1,7 @@
 """Files as a consumer reads them: by Python's csv, by slicing bytes, and by iconv."""
 
 import random
+import re
 import shutil
 import subprocess
 from decimal import Decimal
@@ -14,14 +15,19 @@ from rtdw_cli.serving.stage.flat_file import FlatFile, Label
 from rtdw_cli.serving.stage.layout import read_layout
 from rtdw_cli.serving.stage.settings import choose_settings
 from tests.staged import only_file, records, schema
-from tests.toolkit import require
+from tests.toolkit import ROOT, require
 
 LEDGER = """
 encoding = "{encoding}"
 line_end = "{line_end}"
 
 [tables.payments]
-header = [{{ text = "H" }}, {{ value = "table", width = 9 }}, {{ value = "cycle", width = 4 }}, {{ value = "rows", width = 5 }}]
+header = [
+    {{ text = "H" }},
+    {{ value = "table", width = 9 }},
+    {{ value = "cycle", width = 4 }},
+    {{ value = "rows", width = 5 }},
+]
 fields = [
     {{ text = "D" }},
     {{ column = "id", width = 5 }},
@@ -166,6 +172,7 @@ def write(connection, tmp_path):
         ("NULL::INT", "width = 3, decimals = 2", "   "),
         ("NULL::INT", "width = 3, null = '0'", "000"),
         ("NULL", "width = 8, format = '%Y%m%d'", " " * 8),
+        ("NULL::INT", "width = 4, null = 'n/a'", " n/a"),
         ("0.05", "width = 1, decimals = 2", "5"),
         ("0", "width = 3, decimals = 2, pad = ' '", "  0"),
         ("1.2300", "width = 4, decimals = 2", "0123"),
@@ -268,3 +275,16 @@ def test_a_layout_shapes_csv_too(write):
 def test_a_wrong_layout_is_explained(write, layout, words):
     with pytest.raises(UsageError, match=words):
         write(layout, "SELECT 1 AS v")
+
+
+def test_the_layout_in_the_manual(rtdw):
+    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs" / "stage.md").read_text("utf-8"), re.S)[1]
+    (rtdw.folder / "layout.toml").write_text(example)
+    order = {"id": 7, "city": "Oslo", "total": -19.9, "ordered_at": "2027-01-02T09:00:00"}
+    rtdw.load([order], "--table", "orders")
+    rtdw.run("stage", "out", "--layout", "layout.toml")
+    text = only_file(rtdw.folder / "out").decode("cp037")
+    assert text[62:].split() == [
+        "Dinsert0000000007Oslo",
+        "0000000199}20270102090000T000000001-00000000001990",
+    ]

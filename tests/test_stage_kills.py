@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import shutil
 import signal
 import sqlite3
@@ -14,7 +13,7 @@ import pytest
 
 from tests.staged import picked, take
 
-# For each line of input, forks a real run that is killed at that step: a commit, an fsync, or a change to a folder.
+# For each line of input, forks a real run that is killed at that step: a commit, or a touch of the drafts.
 KILLER = """
 import os, signal, sys
 from contextlib import contextmanager
@@ -48,6 +47,22 @@ for line in sys.stdin:
     sys.addaudithook(audit)
     Catalog.transaction = transaction
     main()
+"""
+
+FAILING_LOG = """
+import os, signal, sys, time
+from rtdw_cli.commands.main import main
+from rtdw_cli.warehouse.lanes import Lane
+
+def start(*arguments, real=Lane.start, **options):
+    yield next(real(*arguments, **options))
+    if how == "error":
+        raise OSError("unreadable")
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(0.2)
+
+how, sys.argv, Lane.start = sys.argv[1], ["rtdw-stage", "out"], start
+main()
 """
 
 
@@ -91,7 +106,7 @@ def test_a_kill_at_any_step_loses_and_doubles_nothing(rtdw, stage, clears_drafts
     outcomes = set()
     for step in itertools.count(1):
         out, received = rtdw.folder / f"out{step}", {}
-        # The second load comes between the kill and the next run: a new catalog takes over the feed's entries.
+        # To save a load each time, the feed's entries move to a copy that has had the second one.
         first, second = (
             shutil.copytree(rtdw.folder / name, rtdw.folder / f"{name}{step}")
             for name in ("before", "warehouse")
@@ -109,12 +124,12 @@ def test_a_kill_at_any_step_loses_and_doubles_nothing(rtdw, stage, clears_drafts
             grab(out, received)
         assert not stage(0, f"{out} -w {second}")
         grab(out, received, may_repeat)
-        assert os.listdir(out) == []
+        assert not any(out.iterdir())
 
         for name, data in received.items():
             (out / name).write_bytes(data)
         cycles = take(out)
-        assert os.listdir(out) == []
+        assert not any(out.iterdir())
         assert [manifest["cycle"] for manifest, _ in cycles] in ([1], [1, 2])
         for table in "ab":
             assert [n for _, files in cycles for (n,) in picked(files[table], "n")] == ["1", "2"]
@@ -140,6 +155,14 @@ def test_overlapping_runs_stage_each_change_once(rtdw):
 def test_a_full_disk_fails_the_cycle_and_the_next_run_has_it(rtdw):
     rtdw.load([{"n": n, "text": "x" * 500} for n in range(3000)], "--table", "t")
     assert "disk is full" in rtdw.shell("ulimit -f 1000; rtdw-stage out", status=1).stderr
-    assert os.listdir(rtdw.folder / "out") == []
+    assert not any((rtdw.folder / "out").iterdir())
     rtdw.run("stage", "out")
     assert [(manifest["cycle"], manifest["rows"]) for manifest, _ in take(rtdw.folder / "out")] == [(1, 3000)]
+
+
+def test_a_failure_to_read_the_log_is_never_taken_for_its_end(rtdw):
+    rtdw.run("load", "--table", "t", stdin="".join(f'{{"n":{n}}}\n' for n in range(100_000)))
+    (rtdw.folder / "failing.py").write_text(FAILING_LOG)
+    rtdw.shell("python failing.py error", status=1)
+    assert rtdw.shell("python failing.py signal", status=None).returncode > 128
+    assert not any((rtdw.folder / "out").iterdir())

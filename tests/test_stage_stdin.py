@@ -113,3 +113,10 @@ def test_input_outlasts_a_failed_cycle(rtdw, out):
     assert "don't send it again" in failed.stderr
     rtdw.run("stage", "out", "-")
     assert picked(only_file(out), "n") == [("10",)]
+
+
+def test_a_large_spool_is_swept_and_goes_on(rtdw, out):
+    rtdw.run("stage", "out", "-", stdin='{"n":1}\n' * 100_000)
+    assert rtdw.value("select count(*) from static.stdin", "-w", "out/.spool") == 100_000
+    rtdw.run("stage", "out", "-", stdin='{"n":2}')
+    assert [manifest["rows"] for manifest, _ in take(out)] == [100_000, 1]

@@ -1,6 +1,7 @@
 """Drafting a cycle: its files, and the manifest that describes them."""
 
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -8,53 +9,39 @@ import duckdb
 
 from rtdw_cli.errors import Failure
 from rtdw_cli.serving.stage.extracts import Extractor
-from rtdw_cli.serving.stage.flat_file import FlatFile, Label
+from rtdw_cli.serving.stage.flat_file import Contents, FlatFile, Label
 from rtdw_cli.serving.stage.ledger import Cycle
 from rtdw_cli.serving.stage.outbox import Outbox, manifest_name
 from rtdw_cli.serving.stage.settings import Settings
-from rtdw_cli.sql.connection import Connection, connect
+from rtdw_cli.sql.connection import connect
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.query import explain
 from rtdw_cli.warehouse.views import mentioned_in
 
-_MEMORY = "250MB"
-
-
-def open_connection(warehouse: Warehouse, settings: Settings) -> Connection:
-    return connect(warehouse.temporary / "spill", _MEMORY, settings.tz)
+# DuckDB spills, but it holds 2,048 rows at a time however large they are. So wide rows may need a second try.
+MEMORY = "250MB"
+_WRITING_MEMORY = "100MB"  # every change comes in order from a connection with its own budget
+_MORE_MEMORY = ("350MB", "700MB", "2GB", "16GB")
 
 
 def draft(warehouse: Warehouse, outbox: Outbox, settings: Settings, cycle: Cycle) -> int:
     """Write the drafts, note their checksums in the cycle, and return how many rows they hold."""
-    labels = {file.table for file in cycle.files}
-    wanted = mentioned_in(settings.query) if settings.query else lambda name, label: label in labels
-    described, rows = [], 0
-    outbox.start_drafts()
-    try:
-        with (
-            TemporaryDirectory(dir=warehouse.temporary) as scratch,
-            open_connection(warehouse, settings) as connection,
-            warehouse.snapshot(wanted) as snapshot,
-        ):
-            extractor = Extractor(connection, snapshot, cycle.upto, Path(scratch))
-            names = {table.label: name for name, table in snapshot.tables.items()}
-            for file in cycle.files:
-                if settings.query:
-                    extract = extractor.query(settings.query, settings.mode, file.after)
-                elif file.table in names:
-                    extract = extractor.table(names[file.table], settings.mode, file.after)
-                else:
-                    raise Failure(f"cycle {cycle.number} has the table {file.table}, which is gone.")
-                label = Label(file.table, cycle.number, cycle.created, file.after + 1, cycle.upto)
-                contents = FlatFile(connection, settings, extract, label).write(outbox.draft(file.name))
-                file.sha256 = contents.sha256
-                rows += contents.rows
-                described.append(
-                    {"name": file.name, "table": file.table, "first_seq": label.first_seq}
-                    | contents._asdict()
-                )
-    except duckdb.Error as error:
-        raise explain(warehouse, error) from error
+    only_writes = settings.mode == "changes" and not settings.query
+    for memory in (_WRITING_MEMORY if only_writes else MEMORY, *_MORE_MEMORY):
+        outbox.start_drafts()
+        try:
+            written = _write_files(warehouse, outbox, settings, cycle, memory)
+            break
+        except duckdb.Error as error:
+            if not isinstance(error, duckdb.OutOfMemoryException) or memory == _MORE_MEMORY[-1]:
+                raise explain(warehouse, error) from error
+    described = []
+    for file, contents in zip(cycle.files, written, strict=True):
+        file.sha256 = contents.sha256
+        described.append(
+            {"name": file.name, "table": file.table, "first_seq": file.after + 1, **contents._asdict()}
+        )
+    rows = sum(contents.rows for contents in written)
     manifest = {
         "cycle": cycle.number,
         "created": f"{cycle.created:%Y-%m-%dT%H:%M:%SZ}",
@@ -69,3 +56,27 @@ def draft(warehouse: Warehouse, outbox: Outbox, settings: Settings, cycle: Cycle
     }
     outbox.draft(manifest_name(cycle.number)).write_text(json.dumps(manifest, indent=2) + "\n")
     return rows
+
+
+def _write_files(
+    warehouse: Warehouse, outbox: Outbox, settings: Settings, cycle: Cycle, memory: str
+) -> list[Contents]:
+    labels = {file.table for file in cycle.files}
+    wanted = mentioned_in(settings.query) if settings.query else lambda name, label: label in labels
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(TemporaryDirectory(dir=warehouse.temporary)))
+        connection = stack.enter_context(connect(scratch / "spill", memory, settings.tz))
+        snapshot = stack.enter_context(warehouse.snapshot(wanted))
+        extractor = Extractor(connection, snapshot, cycle.upto, scratch, stack)
+        names = {table.label: name for name, table in snapshot.tables.items()}
+        written = []
+        for file in cycle.files:
+            if settings.query:
+                extract = extractor.query(settings.query, settings.mode, file.after)
+            elif file.table in names:
+                extract = extractor.table(names[file.table], settings.mode, file.after)
+            else:
+                raise Failure(f"cycle {cycle.number} has the table {file.table}, which is gone.")
+            label = Label(file.table, cycle.number, cycle.created, file.after + 1, cycle.upto)
+            written.append(FlatFile(connection, settings, extract, label).write(outbox.draft(file.name)))
+        return written

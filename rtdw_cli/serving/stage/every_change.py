@@ -1,15 +1,15 @@
-"""Every change of a table in a range of `_seq`, in order. The change log's lanes do that with no wide sort."""
+"""Every change of a table in a range of `_seq`, which the change log's lanes put in order with no sort."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 
 import pyarrow as pa
 
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import union
 from rtdw_cli.stream.events import OPS
+from rtdw_cli.warehouse.budget import Budget
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.lanes import Lane
 from rtdw_cli.warehouse.records import StoredColumn
@@ -25,25 +25,22 @@ class EveryChange:
     def __init__(
         self,
         connection: Connection,
+        budget: Budget,
         snapshot: Snapshot,
         name: str,
         columns: list[StoredColumn],
         span: tuple[int, int],
-        scratch: Path,
     ) -> None:
         self.columns = [column for column in columns if column.name != JOURNAL_OP]
         self._stored_op = next((column.alias for column in columns if column.name == JOURNAL_OP), None)
         self._aliases = [column.alias for column in columns]
-        self._connection = connection
-        self._scratch = scratch
         # Lanes carry a table's live columns, and an old cycle's are not today's.
         table = snapshot.tables[name]
         then = (
             each._replace(name=each.alias, dropped=None if each in columns else 1) for each in table.columns
         )
-        # They read on a cursor of their own, while the connection writes what they give.
-        eras = Era.all(connection.cursor(), table._replace(columns=tuple(then)), snapshot.files(name))
-        self._lanes = [_with_bag_updates_split(Lane.of(era, *span, None, scratch)) for era in eras]
+        eras = Era.all(connection, table._replace(columns=tuple(then)), snapshot.files(name))
+        self._lanes = [_with_bag_updates_split(Lane.of(era, *span, None, budget)) for era in eras]
 
     def unordered(self) -> str:
         listed = ", ".join(["_seq", "_ts", *self._aliases, "_ord"])
@@ -56,19 +53,19 @@ class EveryChange:
             ]
         return self._typed(union(selects), "_op")
 
-    def ordered(self) -> str:
-        """A relation that can be read once."""
+    def ordered(self, writer: Connection) -> str:
+        """A relation that another connection can read, once."""
         chunks = self._chunks()
         first = next(chunks, None)
         if first is None:
             return f"(FROM {self.unordered()} WHERE false)"
         reader = pa.RecordBatchReader.from_batches(first.schema, chain([first], chunks))
-        self._connection.register("rtdw.changes", reader.__arrow_c_stream__())
+        writer.register("rtdw.changes", reader.__arrow_c_stream__())
         return self._typed('"rtdw.changes"', f"{list(OPS)}[_op + 1]")
 
     def _chunks(self) -> Iterator[pa.RecordBatch]:
         for lane in self._lanes:
-            for chunk in lane.start(1, self._scratch, keeps_connection=True):
+            for chunk in lane.start(1, keeps_connection=True):
                 yield chunk.select(["_op", "_seq", "_ts", *self._aliases, "_ord"])
 
     def _typed(self, rows: str, op: str) -> str:

@@ -1,6 +1,9 @@
 """The rows of a cycle's files, as SQL: every change, the net changes, or a full extract."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,10 +11,11 @@ from rtdw_cli.errors import UsageError
 from rtdw_cli.serving.stage.every_change import EveryChange
 from rtdw_cli.serving.stage.settings import Mode
 from rtdw_cli.sql import statements
-from rtdw_cli.sql.connection import Connection
+from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.sql.quoting import identifier, union
 from rtdw_cli.stream import types
 from rtdw_cli.stream.shape import distinct_names
+from rtdw_cli.warehouse.budget import MEMORY, Budget
 from rtdw_cli.warehouse.changes import ChangeLog
 from rtdw_cli.warehouse.records import Frozen, StoredColumn, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
@@ -32,26 +36,34 @@ class Extract(NamedTuple):
         return f"(FROM {self.rows} ORDER BY {self.order})" if self.order else self.rows
 
 
-class Extractor(NamedTuple):
+@dataclass
+class Extractor:
     """Reads the warehouse as it was at `upto`. A range always gives the same rows in the same order."""
 
     connection: Connection
     snapshot: Snapshot
     upto: int
     scratch: Path
+    cleanup: ExitStack
+
+    @cached_property
+    def _log_reader(self) -> tuple[Connection, Budget]:
+        """The change log is read on a connection of its own, while the other one writes what it gives."""
+        connection = self.cleanup.enter_context(connect(self.scratch / "log", MEMORY))
+        return connection, Budget(connection, self.scratch)
 
     def table(self, name: str, mode: Mode, after: int) -> Extract:
         views = TableViews(self.connection, self.snapshot, name, Frozen(self.upto))
         if mode == "full":
-            key = [views.columns.index(each) + 1 for each in views.table.key_columns if each in views.columns]
-            order = ", ".join(f"#{place}" for place in key) if len(views.table.keys) == 1 else ""
+            order = ", ".join(f"#{views.columns.index(each) + 1}" for each in _steady_key(views.table))
             return Extract(f"({views.image()})", [each.label for each in views.columns], order or "ALL")
         if mode == "net":
             return self._net(ChangeLog(self.connection, self.snapshot, name), views.columns, after)
-        changes = EveryChange(
-            self.connection, self.snapshot, name, views.columns, (after, self.upto), self.scratch
+        span = after, self.upto
+        changes = EveryChange(*self._log_reader, self.snapshot, name, views.columns, span)
+        return Extract(
+            changes.unordered(), _headings(changes.columns), stream=partial(changes.ordered, self.connection)
         )
-        return Extract(changes.unordered(), _headings(changes.columns), stream=changes.ordered)
 
     def query(self, sql: str, mode: Mode, after: int) -> Extract:
         parsed = statements.parse(self.connection, sql)
@@ -84,20 +96,23 @@ class Extractor(NamedTuple):
             if column.type in types.FLOATS or column.type != types.stored_as(column.type)
         )
         balances = f"""(
-            SELECT sum(_weight)::BIGINT AS balance, max(_seq) AS _seq, max(_ts) AS _ts, max(_ord) AS _ord{values}
+            SELECT sum(_weight)::BIGINT AS balance,
+                max(_seq) AS _seq, max(_ts) AS _ts, max(_ord) AS _ord{values}
             FROM {self._weighted(log, after)} GROUP BY (){values}{spellings}
         )"""
         key = ", ".join(column.alias for column in _steady_key(log.table))
         if key:
             rows = f"""(
                 SELECT if(balance < 0, 'delete', if(min(balance) OVER same < 0, 'update', 'insert')) AS _op,
-                    max(_seq) OVER same AS _seq, max(_ts) OVER same AS _ts{values}, max(_ord) OVER same AS _ord
+                    max(_seq) OVER same AS _seq, max(_ts) OVER same AS _ts{values},
+                    max(_ord) OVER same AS _ord
                 FROM {balances} WINDOW same AS (PARTITION BY {key})
                 QUALIFY balance > 0 OR (balance < 0 AND max(balance) OVER same <= 0)
             )"""
             return Extract(rows, _headings(columns), f"_ord, {key}")
         rows = f"""(
-            SELECT if(balance < 0, 'delete', 'insert') AS _op, _seq, _ts{values}, _ord, unnest(range(abs(balance)))
+            SELECT if(balance < 0, 'delete', 'insert') AS _op, _seq, _ts{values}, _ord,
+                unnest(range(abs(balance)))
             FROM {balances}
         )"""
         return Extract(rows, _headings(columns), f"_op, _ord{values}")
@@ -120,7 +135,7 @@ class Extractor(NamedTuple):
             names = ", ".join(map(identifier, distinct_names([*changes.headings, "_ord"])))
             self.connection.execute(
                 f"CREATE VIEW changes.{identifier(table.label)} ({names}) AS FROM {changes.rows}"
-                f" ORDER BY _ord, COLUMNS(*)"
+                " ORDER BY _ord, COLUMNS(*)"
             )
 
 

@@ -4,7 +4,6 @@ A cycle is drafted, then recorded in the catalog, then published. The record is 
 is killed before it has issued nothing, and one that is killed after it leaves the rest to the next run.
 """
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -86,16 +85,16 @@ class Feed:
                 start = self.ledger.progress.start = self.ledger.progress.upto = self._starting_seq()
                 self.ledger.save(start)
 
-    def cut(self, upto: int) -> None:
+    def cut(self, upto: int, now: float) -> None:
         """In a turn, issue the cycle that ends at a `_seq`, unless it is empty and those are not wanted."""
         progress, settings = self.ledger.progress, self.settings
-        cycle = self._plan(upto)
+        cycle = self._plan(upto, now)
         is_wanted = self._policy.empty or (settings.mode == "full" and bool(cycle.files))
         may_have_rows = bool(settings.query and upto > progress.upto) or any(
             table.last_seq > progress.reached.get(table.label, progress.start) for table in self.tables()
         )
         rows = draft(self.warehouse, self._outbox, settings, cycle) if is_wanted or may_have_rows else 0
-        progress.looked_at = time.time()
+        progress.looked_at = now
         if not rows and not is_wanted:
             self.ledger.save(upto)
             return
@@ -130,7 +129,7 @@ class Feed:
             ):
                 self._outbox.remove(reversed(_names(cycle)))
 
-    def _plan(self, upto: int) -> Cycle:
+    def _plan(self, upto: int, now: float) -> Cycle:
         progress, settings = self.ledger.progress, self.settings
         number = progress.cycles + 1
         labels = [settings.query_name] if settings.query else [table.label for table in self.tables()]
@@ -151,8 +150,8 @@ class Feed:
                 f"cycle {last.number} had another --query, so this one's net changes would not apply to it.",
                 "Stage one cycle with --mode full first, or use another folder.",
             )
-        now = datetime.now(UTC).replace(microsecond=0)
-        return Cycle(number, now, progress.upto, upto, digest(settings), files)
+        created = datetime.fromtimestamp(int(now), UTC)
+        return Cycle(number, created, progress.upto, upto, digest(settings), files)
 
     def _redraft(self, cycle: Cycle) -> list[str]:
         """Draft an old cycle, and return the files that are not as they were."""
@@ -192,7 +191,7 @@ class Feed:
             if (self._outbox.folder / name).exists():
                 raise Failure(
                     f"{self._outbox.folder / name} is already there, from another feed or warehouse.",
-                    "Give each feed a folder of its own. If this one has been moved, name the old path: --cursor PATH",
+                    "Give each feed its own folder. If this one has moved, name its old path: --cursor PATH",
                 )
 
     def _starting_seq(self) -> int:

@@ -125,17 +125,12 @@ class Cell(NamedTuple):
 
 def delimited(cells: Sequence[Cell], rows: str, spreadsheet: bool) -> str:
     """A SELECT of each field's text. A width here is only a limit."""
-    checked = [
-        f"CASE WHEN length(t{place}) > {cell.field.width} THEN error({_too_wide(cell, f't{place}')}) ELSE t{place} END"
-        if cell.field.width
-        else f"t{place}"
-        for place, cell in enumerate(cells)
-    ]
+    checked = [_limited(cell, f"t{place}") for place, cell in enumerate(cells)]
     return f"SELECT {', '.join(checked)} FROM {texts(cells, rows, False, spreadsheet)}"
 
 
 def fixed_width(cells: Sequence[Cell], rows: str, is_utf8: bool, at_least: int = 0) -> str:
-    """A SELECT of whole records. Padding never cuts, so one look at a record's length checks all its fields."""
+    """A SELECT of whole records. Padding never cuts, so a record's length checks all its fields."""
     size = "strlen" if is_utf8 else "length"
     length = record_length([cell.field for cell in cells], is_utf8)
     padded = [_padded(cell, f"t{place}", size) for place, cell in enumerate(cells)]
@@ -168,19 +163,28 @@ def record_length(fields: Sequence[Field], is_utf8: bool) -> int:
     )
 
 
+def _limited(cell: Cell, text: str) -> str:
+    if cell.field.width is None:
+        return text
+    return (
+        f"CASE WHEN length({text}) > {cell.field.width} THEN error({_too_wide(cell, text)}) ELSE {text} END"
+    )
+
+
 def _padded(cell: Cell, text: str, size: str) -> str:
     field = cell.field
     if field.width is None:
         return text
-    on_right = (field.align or ("right" if cell.is_number else "left")) == "right"
+    on_right = field.align == "right" if field.align else cell.is_number or (field.pad or "").isdigit()
     pad = field.pad or ("0" if cell.is_number and on_right else " ")
-    if pad.isdigit() and field.align is None:
-        on_right = True
     filling = f"repeat({literal(pad)}, {field.width} - {size}({text}))"
     padded = f"{filling} || {text}" if on_right else f"{text} || {filling}"
     if pad.isdigit():  # zeros go between the sign and the digits
         signed = f"starts_with({text}, '-') OR starts_with({text}, '+')"
         padded = f"CASE WHEN {signed} THEN {text}[1] || {filling} || {text}[2:] ELSE {padded} END"
+        if field.null is not None and not field.null.isdigit():
+            spaced = f"repeat(' ', {field.width} - {size}({text})) || {text}"
+            padded = f"if({text} = {literal(field.null)}, {spaced}, {padded})"
     return f"coalesce({padded}, repeat(' ', {field.width}))"
 
 

@@ -1,7 +1,7 @@
 """A stream as a journal: each change becomes a new row that says what happened.
 
-A warehouse drops the delete of a row that it never had, and takes an update of one for an insert. A stream that
-begins in mid-history is full of those, and the consumer needs them as they are.
+A warehouse drops the delete of a row that it never had, and takes an update of one for an insert. A stream
+that begins in mid-history is full of those, and the consumer needs them as they are.
 """
 
 from collections.abc import Iterable, Iterator
@@ -64,7 +64,7 @@ def _entries(rows: Rows) -> Rows:
         if (unsent := lists_name(rows.unchanged, name)).any():
             if name not in old or (unsent & mask(old[name].is_null())).any():
                 raise BadData(
-                    f"an update of {rows.table} leaves out {name} as _unchanged, and its value is not known here.",
+                    f"an update of {rows.table} leaves out {name} as _unchanged, and its value is unknown.",
                     "Load the stream into a warehouse, and stage from that.",
                 )
             new[name] = pc.if_else(unsent, old[name], new[name])

@@ -8,8 +8,9 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from rtdw_cli.serving.stage.drafting import open_connection
+from rtdw_cli.serving.stage.drafting import MEMORY
 from rtdw_cli.serving.stage.feed import Feed
+from rtdw_cli.sql.connection import connect
 from rtdw_cli.sql.quoting import union
 from rtdw_cli.warehouse.changes import ChangeLog
 
@@ -25,7 +26,7 @@ class Schedule:
 
 
 def next_tick(after: float, every: timedelta, zone: ZoneInfo) -> float:
-    """The next time at which the zone's clocks show a multiple of `every`, counted from a Monday's midnight."""
+    """When the zone's clocks next show a multiple of `every`, counted from a Monday's midnight."""
     wall = datetime.fromtimestamp(after, zone).replace(tzinfo=None)
     tick = wall + every - (wall - _MONDAY) % every
     if every <= timedelta(hours=1):  # these go on at their pace when the clocks change
@@ -68,9 +69,9 @@ class Runner:
         feed, schedule = self._feed, self._schedule
         with feed.turn():
             issued, upto = feed.issued, feed.warehouse.catalog.seq
-            is_time = self._is_time()
+            is_time, now = self._is_time(), time.time()
             for seq in self._cuts_by_size(upto, schedule.rows) if schedule.rows else ():
-                feed.cut(seq)
+                feed.cut(seq, now)
             has_rest = upto > feed.ledger.seq
             if last:
                 is_due = has_rest or feed.issued == 0
@@ -78,9 +79,10 @@ class Runner:
                 is_due = is_time and (has_rest or feed.issued == issued)
             else:
                 is_due = has_rest and any(table.last_seq > feed.ledger.seq for table in feed.tables())
-                self._counted_upto = upto
+                if has_rest and not is_due:
+                    feed.ledger.save(upto)  # only other tables have changed, so the feed is not behind
             if is_due:
-                feed.cut(upto)
+                feed.cut(upto, now)
             feed.prune()
         if feed.issued > issued:
             self._after_cycle()
@@ -95,7 +97,7 @@ class Runner:
         if not names:
             return []
         with (
-            open_connection(feed.warehouse, feed.settings) as connection,
+            connect(feed.warehouse.temporary / "spill", MEMORY) as connection,
             feed.warehouse.snapshot(lambda name, label: name in names) as snapshot,
         ):
             changes = union(

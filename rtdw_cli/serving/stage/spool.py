@@ -1,7 +1,7 @@
 """Staging standard input. It is loaded into a private warehouse, the spool, and staged from there.
 
-So it has every mode, and the loader's promise: a source's position is stored with its rows, and capture can ask
-the spool for it as it would any warehouse.
+So it has every mode, and the loader's promise: a source's position is stored with its rows, and capture can
+ask the spool for it as it would any warehouse.
 """
 
 import itertools
@@ -27,7 +27,7 @@ from rtdw_cli.warehouse.records import REALTIME
 from rtdw_cli.warehouse.sweep import sweep_partition
 
 _ENTRY = ("stage-spool", "kind")
-_SWEPT_AFTER_SEGMENTS = 100
+_SWEPT_AFTER_ROWS = 100_000
 
 
 class Spooler:
@@ -48,7 +48,7 @@ class Spooler:
         self._on_reject = on_reject
 
     def run(self) -> Outcome:
-        """Load in one thread while cutting cycles in this one. What arrived whole is staged even if the rest fails."""
+        """Load in one thread and cut cycles in this one. What arrived whole is staged, come what may."""
         catalog = self._feed.warehouse.catalog
         if catalog.seq and catalog.entry(*_ENTRY) is None:
             raise UsageError(
@@ -101,7 +101,7 @@ class Spooler:
         return loader.finish()
 
     def _settle_kind(self, spool: Warehouse, first: Event) -> bool:
-        """Whether the spool is a journal of changes. Otherwise it mirrors the tables, and needs all their rows."""
+        """Whether the spool is a journal. Otherwise it mirrors the tables, and needs all their rows."""
         has_snapshot = (
             isinstance(first, Open) and bool(first.token) and not first.files and first.after is None
         )
@@ -112,7 +112,7 @@ class Spooler:
         return bool(kind == "journal")
 
     def _continued(self, spool: Warehouse, events: Iterable[Event], is_journal: bool) -> Iterator[Event]:
-        """A journal may begin anywhere in a source's stream. After that, each input must go on from the last."""
+        """A journal may begin anywhere in a stream. After that, each input must go on from the last."""
         for event in events:
             if isinstance(event, Open):
                 yield Pause()  # so that the loader has stored all that came before
@@ -128,7 +128,7 @@ class Spooler:
         return TryAgain(
             f"this stream of {line.source} continues from {line.after or 'nothing'}, but the spool is at "
             f"{position or 'nothing'}; it was not staged.",
-            f"Have capture ask the spool where to go on from: rtdw-capture -w {shlex.quote(str(self._folder))}\n"
+            f"Have capture ask the spool for it: rtdw-capture -w {shlex.quote(str(self._folder))}\n"
             "To take the rows whatever their position: --plain",
         )
 
@@ -136,12 +136,12 @@ class Spooler:
         """No one else sweeps a spool."""
         spool = self._feed.warehouse
         segments = (segment for table in self._feed.tables() for segment in spool.catalog.segments(table.id))
-        if sum(segment.kind == REALTIME for segment in segments) > _SWEPT_AFTER_SEGMENTS:
+        if sum(segment.rows for segment in segments if segment.kind == REALTIME) >= _SWEPT_AFTER_ROWS:
             sweep_partition(spool)
 
 
 def _in_portions(events: Iterable[Event], size: int) -> Iterator[Event]:
-    """Plain input has no transactions, so pause it wherever a cycle is full. The loader commits at a pause."""
+    """Plain input has no transactions, so pause it where a cycle is full: the loader commits at a pause."""
     count = 0
     for event in events:
         if isinstance(event, Batch) and event.rows:
