@@ -8,7 +8,7 @@ import pytest
 
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.reader import Reader, ReadOptions
-from rtdw_cli.warehouse import merging
+from rtdw_cli.warehouse import merging, settling
 from rtdw_cli.warehouse.changes import ChangeLog
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.load import Loader
@@ -130,6 +130,7 @@ def by_table(rtdw, columns, source, *options):
 def test_present_history_and_past_match_the_model(rtdw, monkeypatch, seed):
     monkeypatch.setattr(merging, "_FILE_ROWS", 12)  # so that a small table has many base files
     monkeypatch.setattr(merging, "WORTH_MERGING", 0.4)
+    monkeypatch.setattr(settling, "rows_in", lambda era, size: 20)
     model, choose = Model(seed), random.Random(seed)
     for round_ in range(10):
         lines = [{"_op": "open", "_source": "db", "_after": str(model.seq) if model.seq else None}]

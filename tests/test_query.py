@@ -40,7 +40,8 @@ def test_a_frozen_time_ignores_what_arrives_late(shop):
 
 
 def test_statements_see_one_seq_while_loads_and_sweeps_go_on(shop):
-    passes = "create temp table t as from orders; from range(300000); select sum(total) from (from t union all from orders)"
+    passes = "create temp table t as from orders; from range(300000);"
+    passes += "select sum(total) from (from t union all from orders)"
     report = shop.start(f"rtdw-query '{passes}'", stdout=subprocess.PIPE)
     report.stdout.read(1)  # it has its snapshot, and now waits for us
     before = set(shop.warehouse.glob("static/*"))
@@ -73,7 +74,8 @@ def test_a_query_cannot_change_the_warehouse(shop):
 
 
 def test_formats(shop):
-    sql = "select id, total, '=1+1' as \"@f\", 'a,\"b\"' || chr(10) as s, '' as e, null as n from orders where id = 1"
+    sql = "select id, total, '=1+1' as \"@f\", 'a,\"b\"' || chr(10) as s, '' as e, null as n"
+    sql += " from orders where id = 1"
     assert (
         shop.run("query", sql).stdout
         == '{"id":1,"total":10.10,"@f":"=1+1","s":"a,\\"b\\"\\n","e":"","n":null}\n'

@@ -3,12 +3,15 @@
 import sys
 from enum import StrEnum
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rtdw_cli.commands.runtime import DEFAULT_WAREHOUSE, WarehouseOption, hint_if_typing, new_app
+from rtdw_cli.commands.runtime import DEFAULT_WAREHOUSE, WarehouseOption, hint_if_typing, new_app, say
 from rtdw_cli.errors import UsageError
+
+if TYPE_CHECKING:
+    from rtdw_cli.incremental.navigator.preparing import Route
 
 app = new_app()
 
@@ -40,13 +43,21 @@ def query(
     tz: Annotated[
         str, typer.Option(metavar="ZONE", help="The time zone of the SQL and its results.")
     ] = "UTC",
+    explain: Annotated[
+        bool,
+        typer.Option("--explain", help="Also say, on stderr, whether an aggregate or the detail answers."),
+    ] = False,
+    detail: Annotated[
+        bool, typer.Option("--detail", help="Read the detail even where an aggregate has the answer.")
+    ] = False,
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
     """Run SQL on the warehouse, with all statements at one _seq.
 
     The SQL is DuckDB's. A table T is the present; history.T has every version, with _seq, _valid_from and
     _valid_to; static.T and realtime.T are the two partitions. Statements may create temporary tables, but
-    can't change the warehouse.
+    can't change the warehouse. agg.NAME is an aggregate of rtdw-agg, with the changes since its last run; a
+    query on the detail is answered from one wherever that gives the same answer.
 
     \b
     Examples:
@@ -55,6 +66,7 @@ def query(
       rtdw-query --as-of 2027-01-31T23:59:59Z --format csv - < balances.sql > balances.csv
     """
     from rtdw_cli.commands.tables import print_result
+    from rtdw_cli.incremental.navigator.preparing import with_aggregates
     from rtdw_cli.sql import output
     from rtdw_cli.warehouse.folder import Warehouse
     from rtdw_cli.warehouse.query import run_query
@@ -70,7 +82,15 @@ def query(
         Format.csv: partial(output.write_csv, descriptor=1, exact=exact),
         Format.parquet: partial(output.write_parquet, descriptor=1),
     }
+    prepare = partial(with_aggregates, navigate=not detail, tell=_tell if explain else None)
     with Warehouse.open(warehouse) as opened:
-        run_query(
-            opened, sql, writers.get(format_, print_result), as_of, tz, one_result=format_ == Format.parquet
-        )
+        show = writers.get(format_, print_result)
+        run_query(opened, sql, show, as_of, tz, one_result=format_ == Format.parquet, prepare=prepare)
+
+
+def _tell(route: "Route") -> None:
+    from rtdw_cli.commands.tables import printable
+
+    sources = ", ".join(f"agg.{name}" for name in dict.fromkeys(route.levels)) or "the detail"
+    reasons = () if route.levels else route.reasons.items()
+    say(f"answered from {sources}.", "\n".join(printable(f"Not {name}: {why}.") for name, why in reasons))

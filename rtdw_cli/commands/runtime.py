@@ -25,6 +25,7 @@ WarehouseOption = Annotated[
 ]
 
 _program = "rtdw"
+_signals: list[int] = []  # that have asked for a stop
 
 
 def new_app() -> typer.Typer:
@@ -94,6 +95,7 @@ class _Stopped(BaseException):
 
 def _stop(number: int, frame: FrameType | None) -> NoReturn:
     signal.signal(number, signal.SIG_DFL)  # a second one stops at once
+    _signals.append(number)
     raise _Stopped(number)
 
 
@@ -122,8 +124,8 @@ def run(app: typer.Typer, program: str, arguments: list[str]) -> NoReturn:
 
 
 def _explain(error: Exception) -> int:
-    if isinstance(error.__cause__ or error.__context__, _Stopped):  # DuckDB wraps what interrupts it
-        return 128 + signal.SIGINT
+    if _signals:  # DuckDB raises an error of its own in place of what interrupts it
+        return 128 + _signals[0]
     if isinstance(error, Failure):
         say(str(error), error.remedy)
         return error.status

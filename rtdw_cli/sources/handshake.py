@@ -26,7 +26,7 @@ class Handshake:
         return catalog.id if catalog else None
 
     def stored(self) -> SourceRecord:
-        """The position and state of the last commit that was loaded. The source's log is needed from there on."""
+        """The position and state of the last commit loaded. The source's log is needed from there on."""
         catalog = self._connect()
         return catalog.source(self.source) if catalog else SourceRecord(self.source)
 

@@ -11,8 +11,8 @@ import pyarrow.json
 from rtdw_cli.stream import types, values
 from rtdw_cli.stream.arrays import Bytes, Mask, find, joined_bytes, mask, matching, offsets_of, strings, whole
 from rtdw_cli.stream.cells import BOOLEAN, NULL, NUMBER, STRING, Cells, Scan, scan_exactly
-from rtdw_cli.stream.lines import look_like_objects
-from rtdw_cli.stream.shape import MAX_COLUMNS
+from rtdw_cli.stream.lines import is_utf8, look_like_objects
+from rtdw_cli.stream.shape import MAX_COLUMNS, RESERVED
 
 Expected = dict[str, pa.DataType | None]  # None: only the exact way will do
 
@@ -22,7 +22,9 @@ _SAMPLE_LINES = 64
 class Scanner:
     """Scans one table's lines. Threads may share it: what it learns only ever affects speed."""
 
-    def __init__(self) -> None:
+    def __init__(self, only: frozenset[str] | None = None) -> None:
+        """Columns that are not in `only` may be left out of its scans."""
+        self.only = only
         self._columns: Expected = {}
         self._before: Expected = {}
         self._spelled: frozenset[str] = frozenset()
@@ -32,7 +34,7 @@ class Scanner:
         first = not self._columns and len(lines) > _SAMPLE_LINES
         if first:
             self._learn(scan_exactly(lines.slice(0, _SAMPLE_LINES)))
-        scan = _scan_natively(lines, self._options, keep_empty=first) if self._options else None
+        scan = _scan_natively(lines, self._options, first and self.only is None) if self._options else None
         if scan is None:
             scan = scan_exactly(lines)
             self._learn(scan)
@@ -46,6 +48,10 @@ class Scanner:
     def _learn(self, scan: Scan) -> None:
         columns = self._columns = _expect(self._columns, scan.columns)
         before = self._before = _expect(self._before, scan.before)
+        if self.only is not None:  # each must be expected, if only as null, or it would be skipped
+            names = self.only | RESERVED - {"_before", "_unchanged"}
+            columns = {name: columns.get(name, pa.null()) for name in names}
+            before = {name: before.get(name, pa.null()) for name in names}
         expected = [*columns.items(), *before.items()]
         if any(
             type_ is None or (type_ == pa.float64() and name in self._spelled) for name, type_ in expected
@@ -55,7 +61,8 @@ class Scanner:
         fields = {**columns, "_unchanged": pa.list_(pa.string())} | (
             {"_before": pa.struct(before)} if before else {}
         )
-        self._options = pyarrow.json.ParseOptions(pa.schema(fields), unexpected_field_behavior="error")
+        others = "error" if self.only is None else "ignore"
+        self._options = pyarrow.json.ParseOptions(pa.schema(fields), unexpected_field_behavior=others)
 
 
 def _expect(known: Expected, columns: dict[str, Cells]) -> Expected:
@@ -79,6 +86,8 @@ def _scan_natively(
     lines: pa.StringArray, options: pyarrow.json.ParseOptions, keep_empty: bool
 ) -> Scan | None:
     if not look_like_objects(lines):
+        return None
+    if options.unexpected_field_behavior == "ignore" and not is_utf8(lines):
         return None
     data = joined_bytes(lines)
     reading = pyarrow.json.ReadOptions(use_threads=False, block_size=data.size + 1)
@@ -146,9 +155,9 @@ def _long_fractions(lines: pa.StringArray) -> pa.StringArray:
     in_number = (
         (data - np.uint8(ord("-")) <= ord("9") - ord("-")) | (data | 32 == ord("e")) | (data == ord("+"))
     )
-    edges = (np.flatnonzero(in_number[1:] != in_number[:-1]) + 1).reshape(-1, 2)
-    is_value = np.isin(data[edges[:, 0] - 1], list(b": \t\r")) & np.isin(data[edges[:, 1]], list(b",} \t\r"))
-    edges = edges[is_value & (edges[:, 1] - edges[:, 0] > values.SURE_DIGITS)].ravel()
+    pairs = (np.flatnonzero(in_number[1:] != in_number[:-1]) + 1).reshape(-1, 2)
+    is_value = np.isin(data[pairs[:, 0] - 1], list(b": \t\r")) & np.isin(data[pairs[:, 1]], list(b",} \t\r"))
+    edges = pairs[is_value & (pairs[:, 1] - pairs[:, 0] > values.SURE_DIGITS)].ravel()
     if not len(edges):
         return pa.array([], pa.string())
     found = strings(data, edges).take(np.arange(0, len(edges), 2))

@@ -10,7 +10,7 @@ RESERVED = frozenset({"_table", "_op", "_tx", "_ts", "_before", "_unchanged"})
 
 
 def escape(name: str) -> str:
-    """A source column's name in the stream: `_op` is `__op`, `__op` is `___op`, and others are as they are."""
+    """A source column's name in the stream: `_op` is `__op`, `__op` is `___op`; others are unchanged."""
     return "_" + name if name.startswith("_") and "_" + name.lstrip("_") in RESERVED else name
 
 

@@ -44,7 +44,7 @@ def quoted(text: pa.StringArray) -> pa.StringArray:
 
 
 def json_pieces(array: pa.Array, type_: str) -> list[Piece]:
-    """A column's values as JSON. A column of any type may be given as its text, which is then taken on trust."""
+    """A column's values as JSON. One of any type may be given as its text, which is taken on trust."""
     if array.null_count == len(array):
         return ["null"]
     text = as_text(array, type_)

@@ -152,6 +152,11 @@ class Catalog:
         self.execute(insert, table.name, label, table.last_seq, definition)
         return int(self._value("SELECT last_insert_rowid()"))
 
+    def drop_table(self, name: str) -> None:
+        """With all its history. Keep sweeps out meanwhile, and collect the garbage afterwards."""
+        self.execute("DELETE FROM segments WHERE table_id IN (SELECT id FROM tables WHERE name = ?)", name)
+        self.execute("DELETE FROM tables WHERE name = ?", name)
+
     def mark_swept(self, table_id: int, seq: int) -> None:
         self.execute("UPDATE tables SET swept_seq = ? WHERE id = ?", seq, table_id)
         self.execute(
@@ -189,7 +194,7 @@ class Catalog:
             self._db.executescript("PRAGMA incremental_vacuum(4096)")
 
     def entry(self, kind: str, name: str) -> Any:
-        """A small piece of JSON by kind and name, or None: a source, a frozen snapshot, a cursor, a definition."""
+        """A small piece of JSON, or None: a source, a frozen snapshot, a cursor or a definition."""
         found = self.execute("SELECT body FROM entries WHERE kind = ? AND name = ?", kind, name)
         return json.loads(found[0][0]) if found else None
 
@@ -231,6 +236,6 @@ class Catalog:
             if name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")):
                 raise Failure(
                     f"{self.folder / FILE}: {error}; nothing that was committed is lost.",
-                    "See that the disk is not full and that you may write there, then run the same command again.",
+                    "See that the disk is not full and that you may write there, then run the command again.",
                 ) from None
             raise

@@ -6,6 +6,8 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import pyarrow as pa
+
 from rtdw_cli.errors import Failure
 from rtdw_cli.stream.shape import Shape
 from rtdw_cli.warehouse import evolution, locks
@@ -32,6 +34,7 @@ class Committer:
         """Most loads never need DuckDB, nor the time to import it."""
         from rtdw_cli.sql.connection import connect
 
+        pa.default_memory_pool().release_unused()
         connection = connect(self.warehouse.scratch / "spill", _SETTLING_MEMORY)
         return connection.execute("SET preserve_insertion_order = false")
 
@@ -177,9 +180,9 @@ class _Draft:
         era, file = self._era(earlier(), era_number), self._as_file(written)
         if part.has_unchanged:
             return self._write(
-                era, file, settling.fill_unchanged(era, file, required=self._changes.source is not None)
+                era, [file], settling.fill_unchanged(era, file, required=self._changes.source is not None)
             )
-        return self._write(era, file, settling.match_bag_deletes(era, file))
+        return self._write(era, [file], settling.match_bag_deletes(era, file))
 
     def _replace(self, step: Replacement) -> None:
         had_rows, old_era = bool(self._table.changes or self._written), len(self._table.keys) - 1
@@ -194,18 +197,15 @@ class _Draft:
             compared: list[File] = []
             if contents and not era.is_bag and all(segment.era == old_era for segment, _ in contents):
                 compared, contents = self._as_files(contents), []
-            changes = settling.difference(
-                era, compared, step.seq + _UNPLACED, step.ord + self._shift, step.ts
-            )
-            self._written += self._write(era, None, changes)
+            stamps = step.seq + _UNPLACED, step.ord + self._shift, step.ts
+            for changes in settling.differences(self._warehouse, era, compared, stamps):
+                self._written += self._write(era, compared, changes)
         self._written += contents
 
-    def _write(self, era: "Era", part: "File | None", relation: str) -> list[Written]:
+    def _write(self, era: "Era", inputs: "list[File]", relation: str) -> list[Written]:
         from rtdw_cli.warehouse.writing import write_segment
 
-        written = write_segment(
-            self._warehouse, era.only([*era.files, *filter(None, [part])]), REALTIME, relation
-        )
+        written = write_segment(self._warehouse, era.only([*era.files, *inputs]), REALTIME, relation)
         if not written:
             return []
         self._stack.callback(Path(str(written.contents)).unlink, missing_ok=True)

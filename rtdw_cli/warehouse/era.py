@@ -246,7 +246,7 @@ class Era:
         return union([f"FROM {self.scan(base, BASE)}", logged])
 
     def _chains(self, after: int, log: str) -> str:
-        """Every change of the keys that the log has past `after`, but for those in closed files; no values."""
+        """The stamps of all unclosed changes to the keys that the log has past `after`."""
         narrow = f"{self.keys}, {', '.join(STAMPS)}"
         recent = self.log(after)
         logged = f"SELECT {narrow}, _deleted FROM {log}" + (

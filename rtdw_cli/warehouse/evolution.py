@@ -42,7 +42,7 @@ def evolve(table: Table, shape: Shape, replaced: bool, is_empty: bool, fits: Fit
             raise BadData(
                 f"{table.name} has {f'the key ({now})' if now else 'no key'}, but this input has "
                 f"{'the key (' + ', '.join(shape.key) + ')' if key else 'none'}; nothing of it was stored.",
-                "To change the key, send the whole table again: rtdw-load --replace, or rtdw-capture --resync",
+                "To change the key, send the table again: rtdw-load --replace, or rtdw-capture --resync",
             )
         keys = (*keys, key)
     return table._replace(
@@ -82,7 +82,7 @@ def _retyped(
     both = types.common(old.type, new.type)
     if both == types.TEXT and stated:
         raise BadData(
-            f"{table.name}.{stored.name} has held {old.type} values that are not {new.type}; nothing was stored.",
+            f"{table.name}.{stored.name} has held {old.type} values that are not {new.type}.",
             f"To keep both as text: rtdw-load --type {shlex.quote(stored.name + '=text')}\n"
             "To start the column afresh: rtdw-load --replace, or rtdw-capture --resync",
         )

@@ -129,7 +129,7 @@ class Warehouse:
         return Written(segment._replace(size=contents.stat().st_size, checksum=_checksum(contents)), contents)
 
     def publish(self, sealed: Iterable[Written]) -> None:
-        """Name segments in the catalog. Call it in a write transaction, so that no one takes them for strays."""
+        """Name segments in the catalog. Call it in a write transaction, lest they be taken for strays."""
         touched = set()
         for segment, contents in sealed:
             if isinstance(contents, bytes):

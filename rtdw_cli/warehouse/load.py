@@ -61,7 +61,7 @@ class Loader:
         return table.shape if table else None
 
     def load(self, events: Iterable[Event], at_once: bool, expected_table: str | None = None) -> None:
-        """Load one input. If `at_once`, plain input waits for `finish`; otherwise it commits as it arrives."""
+        """Load one input. If `at_once`, plain input waits for `finish`; else it commits as it arrives."""
         self._line_shift = self._last_line
         self._sources = Sources(self._warehouse.catalog)
         try:
@@ -116,7 +116,7 @@ class Loader:
         source = self._sources.database_of(name)
         if isinstance(event, Declared):
             self._clear_if_replacing(name)
-            self.pending.declare(name, event.shape, source and source.name)
+            self.pending.declare(name, event.shape, source.name if source else None)
         else:
             self._truncate(name, event, source)
 
@@ -208,7 +208,7 @@ class Loader:
         for rows, turn, ts in zip(all_rows, turns, times, strict=True):
             self._clear_if_replacing(rows.table)
             source = self._sources.database_of(rows.table)
-            self.pending.add(rows, seqs[turn], ts, source and source.name)
+            self.pending.add(rows, seqs[turn], ts, source.name if source else None)
         self._seqs, self._has_loose_changes = int(seqs[-1]), bool(has_changes[-1])
         self._has_commit_line = had_commit_line or bool(batch.commits)
         self._counted.changes += sum(map(len, batch.rows))
@@ -226,7 +226,7 @@ class Loader:
                 raise BadData(f"the _ts of a truncate of {name}, {line.ts!r}, is not an ISO 8601 time.")
         if source:
             ts = int(source.raise_times(np.array([ts]))[0])
-        self._clear(name, ts, None if line.tx is None else str(line.tx), source and source.name)
+        self._clear(name, ts, None if line.tx is None else str(line.tx), source.name if source else None)
 
     def _clear_if_replacing(self, name: str) -> None:
         if self._replaces and name not in self.pending.tables and name != REJECTS:

@@ -55,7 +55,7 @@ def pinned(pins: Path) -> Iterator[None]:
 def remove_when_unpinned(pins: Path, root: Path, unnamed: set[str]) -> None:
     """Remove files that the catalog no longer names, once all who might have seen them there are done.
 
-    The current pin is retired with their list in it. Later readers take a new one, so they never hold this up.
+    The current pin is retired with their list in it. Later readers take a new one, and never hold this up.
     """
     retired = sorted(path for path in pins.iterdir() if path.name != _CURRENT_PIN)
     if fresh := unnamed.difference(*(path.read_text().split() for path in retired)):

@@ -1,14 +1,13 @@
 """Sweeping one era: which base files are worth rewriting, and rewriting them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from pathlib import Path
 
 from rtdw_cli.warehouse.era import Era, File
 from rtdw_cli.warehouse.folder import Warehouse, Written
-from rtdw_cli.warehouse.ranges import Ranges, below
+from rtdw_cli.warehouse.pieces import even_pieces, split
+from rtdw_cli.warehouse.ranges import Ranges
 from rtdw_cli.warehouse.records import BASE, CLOSED, DELTA, REALTIME, Segment
 from rtdw_cli.warehouse.tiers import crowded
 from rtdw_cli.warehouse.writing import rows_in, write_segment
@@ -17,8 +16,6 @@ WORTH_MERGING = 0.1  # changes to a base file, as a share of its rows
 _FILE_ROWS = 2_000_000
 _FILE_BYTES = 256 << 20  # in memory, where it is sorted
 _FAN_IN = 8
-_UNSORTED_PIECES = 4  # each piece scans the log, so past so many it is cheaper to sort it first
-_SAMPLES_A_PIECE = 200
 
 
 @dataclass
@@ -96,22 +93,17 @@ class EraSweep:
         """Replace the base files of a key range with new ones that have its changes."""
         self._take(base)
         era = replace(self._era, files=[*base, *self._era.of_kind(DELTA, REALTIME, CLOSED)], where=within)
-        count = math.ceil((changes + sum(segment.rows for segment, _ in base)) / self._file_rows)
-        by_key = None
-        if count > _UNSORTED_PIECES and changes > self._file_rows and not era.is_bag:
-            by_key = write_segment(self._warehouse, era, DELTA, era.log(), order=era.keys)
-            assert by_key and isinstance(by_key.contents, Path)
-            era = era.only([*base, *era.of_kind(CLOSED), (by_key.segment, by_key.contents)])
-        pieces = _even_pieces(era, count)
-        for index in range(len(pieces.cuts) + 1):
-            piece = replace(era, where=f"{within} AND {pieces.within(index, index)}")
-            versions = piece.unmerged_versions()
-            current = f"(FROM {versions} WHERE _end_seq IS NULL)" if era.table.disordered else piece.present()
-            self._write(self._era, BASE, current, order=None if era.is_bag else era.keys)
-            self._write(self._era, CLOSED, f"(FROM {versions} WHERE _end_seq IS NOT NULL)")
-            self._advance(changes // (len(pieces.cuts) + 1))
-        if by_key:
-            Path(str(by_key.contents)).unlink()
+        pieces = even_pieces(era, changes + sum(segment.rows for segment, _ in base), self._file_rows)
+        with split(self._warehouse, era, pieces) as each:
+            for piece in each:
+                versions = piece.unmerged_versions()
+                # Only the versions have their times raised, but the present is quicker to find.
+                current = (
+                    f"(FROM {versions} WHERE _end_seq IS NULL)" if era.table.disordered else piece.present()
+                )
+                self._write(self._era, BASE, current, order=None if era.is_bag else era.keys)
+                self._write(self._era, CLOSED, f"(FROM {versions} WHERE _end_seq IS NOT NULL)")
+                self._advance(changes // len(each))
 
     def _take(self, files: list[File]) -> None:
         self._warehouse.verify(segment for segment, _ in files)
@@ -120,17 +112,3 @@ class EraSweep:
     def _write(self, era: Era, kind: str, relation: str, order: str | None = None) -> None:
         if written := write_segment(self._warehouse, era, kind, relation, order):
             self._rewrite.added.append(self._warehouse.seal(written))
-
-
-def _even_pieces(era: Era, count: int) -> Ranges:
-    """Cuts that share the era's keys out about evenly, from a sample."""
-    if count < 2:
-        return Ranges(era.key, [])
-    keys = f"(SELECT {era.keys} FROM {era.log()} UNION ALL SELECT {era.keys} FROM {era.scan(era.of_kind(BASE), BASE)})"
-    sample = era.connection.execute(f"""
-        SELECT {", ".join(f"{name}::VARCHAR" for name in era.key)}
-        FROM (FROM {keys} USING SAMPLE {count * _SAMPLES_A_PIECE} ROWS) AS sampled
-        ORDER BY {", ".join(f"sampled.{name}" for name in era.key)}
-    """).fetchall()
-    cuts = dict.fromkeys(sample[len(sample) * index // count] for index in range(1, count))
-    return Ranges(era.key, [below(era.key, era.key_from_text(cut)) for cut in cuts])

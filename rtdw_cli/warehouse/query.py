@@ -1,18 +1,42 @@
 """Running users' SQL at one `_seq`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
 import duckdb
 
 from rtdw_cli.errors import Failure, UsageError
 from rtdw_cli.sql import statements
-from rtdw_cli.sql.connection import connect
+from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.warehouse import past
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.views import create_views, mentioned_in
 
 _LISTED_TABLES = 30
+
+
+class Request(NamedTuple):
+    sql: str
+    statements: list[duckdb.Statement]
+    as_of: str | None
+    tz: str
+
+
+# Creates the views that a request reads, holds their snapshot open, and gives the statements to run on them.
+Prepare = Callable[[Warehouse, Connection, Request], AbstractContextManager[list[duckdb.Statement]]]
+
+
+@contextmanager
+def plain_views(
+    warehouse: Warehouse, connection: Connection, request: Request
+) -> Iterator[list[duckdb.Statement]]:
+    sql, as_of = request.sql, request.as_of
+    with warehouse.snapshot(mentioned_in(sql)) as snapshot:
+        point = None if as_of is None else past.resolve(warehouse.catalog, connection, as_of, snapshot.seq)
+        create_views(connection, snapshot, sql, point)
+        yield request.statements
 
 
 def run_query(
@@ -22,6 +46,7 @@ def run_query(
     as_of: str | None = None,
     tz: str = "UTC",
     one_result: bool = False,
+    prepare: Prepare = plain_views,
 ) -> None:
     """Run the statements, and hand each result to `show`."""
     try:
@@ -29,14 +54,8 @@ def run_query(
             parsed = statements.parse(connection, sql)
             if one_result and sum(map(statements.answers, parsed)) > 1:
                 raise UsageError("this format holds one result, but the SQL has several.")
-            with warehouse.snapshot(mentioned_in(sql)) as snapshot:
-                point = (
-                    None
-                    if as_of is None
-                    else past.resolve(warehouse.catalog, connection, as_of, snapshot.seq)
-                )
-                create_views(connection, snapshot, sql, point)
-                for result in statements.run(connection, parsed):
+            with prepare(warehouse, connection, Request(sql, parsed, as_of, tz)) as prepared:
+                for result in statements.run(connection, prepared):
                     show(result)
     except duckdb.Error as error:
         raise explain(warehouse, error, as_of is not None) from error
@@ -47,7 +66,8 @@ def explain(warehouse: Warehouse, error: duckdb.Error, in_the_past: bool = False
     message, _, rest = str(error).strip().partition("\n")
     if isinstance(error, duckdb.CatalogException) and "Table with name" in message:
         labels = sorted(warehouse.catalog.labels().values())
-        rest = f"The tables: {', '.join(labels[:_LISTED_TABLES]) or 'none yet'}{', …' * (len(labels) > _LISTED_TABLES)}"
+        listed = labels[:_LISTED_TABLES] + ["…"] * (len(labels) > _LISTED_TABLES)
+        rest = f"The tables: {', '.join(listed) or 'none yet'}"
         if in_the_past and re.search("realtime|static", str(error)):
             rest = "realtime.T and static.T are of the present, so --as-of can't read them."
     return Failure(message, "\n".join(line for line in rest.splitlines() if line.strip()) or None)

@@ -18,7 +18,8 @@ class Ranges(NamedTuple):
         if first == last:
             return str(first)
         middle = (first + last) // 2
-        return f"CASE WHEN {self.cuts[middle]} THEN {self.slot(first, middle)} ELSE {self.slot(middle + 1, last)} END"
+        lower, upper = self.slot(first, middle), self.slot(middle + 1, last)
+        return f"CASE WHEN {self.cuts[middle]} THEN {lower} ELSE {upper} END"
 
     def within(self, first: int, last: int) -> str:
         """The condition that a row is in one of a run of slots."""

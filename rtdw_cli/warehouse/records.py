@@ -89,7 +89,7 @@ class Table(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """An immutable piece of Parquet: a file or, if small and in the real-time partition, a blob in the catalog."""
+    """An immutable piece of Parquet: a file or, if small and real-time, a blob in the catalog."""
 
     table_id: int
     era: int

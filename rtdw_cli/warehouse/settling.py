@@ -3,7 +3,7 @@
 They are settled before the commit, so that the log holds only whole rows and deletes by key.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,12 @@ from rtdw_cli.stream import types
 from rtdw_cli.stream.arrays import mask, whole
 from rtdw_cli.stream.table_reader import lists_name
 from rtdw_cli.warehouse.era import Era, File, converted
-from rtdw_cli.warehouse.records import DELTA, REALTIME, StoredColumn
+from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.pieces import even_pieces, split
+from rtdw_cli.warehouse.records import BASE, DELTA, REALTIME, StoredColumn
+from rtdw_cli.warehouse.writing import rows_in
+
+_PIECE_BYTES = 96 << 20
 
 
 def fill_unchanged(era: Era, part: File, required: bool) -> str:
@@ -23,7 +28,8 @@ def fill_unchanged(era: Era, part: File, required: bool) -> str:
     changes = era.scan([part], REALTIME, extra=", file._unchanged")
     stored = f"(FROM {era.near(changes).present()} SEMI JOIN {changes} USING ({era.keys}))"
     events = era.connection.sql(f"""
-        SELECT _ord, _deleted, _unchanged, lag(_ord, 1, -1) OVER (PARTITION BY {era.keys} ORDER BY _ord) AS previous
+        SELECT _ord, _deleted, _unchanged,
+            lag(_ord, 1, -1) OVER (PARTITION BY {era.keys} ORDER BY _ord) AS previous
         FROM (
             SELECT {era.keys}, _ord, _deleted, _unchanged FROM {changes}
             UNION ALL SELECT {era.keys}, _ord, false, NULL FROM {stored}
@@ -52,7 +58,7 @@ def fill_unchanged(era: Era, part: File, required: bool) -> str:
             donor = further
         if required and (donor[:-1] == nowhere).any():
             raise BadData(
-                f"a change leaves {era.table.name}.{column.name} as it was, but the warehouse lacks that row.",
+                f"a change leaves {era.table.name}.{column.name} as it was, but that row is missing.",
                 "To bring the table level with its source: rtdw-capture --resync",
             )
         donors[f"{column.alias}_from"] = pa.array(np.append(ords, -1)[donor[:-1]], mask=~keeps)
@@ -75,13 +81,14 @@ def fill_unchanged(era: Era, part: File, required: bool) -> str:
 
 
 def match_bag_deletes(era: Era, part: File) -> str:
-    """The part's log rows, with each delete aimed at the oldest equal row that is still there, or left out."""
+    """The part's log rows, with each delete aimed at the oldest equal row still there, or left out."""
     changes = era.scan([part], REALTIME)
     aliases = [column.alias for column in era.table.live_columns]
     everything = union([f"SELECT *, false AS _deleted FROM {era.present()}", f"FROM {changes}"])
     return f"""(
         WITH wanted AS MATERIALIZED (
-            SELECT *, row_number() OVER () AS value FROM (SELECT DISTINCT {", ".join(aliases)} FROM {changes} WHERE _deleted)
+            SELECT *, row_number() OVER () AS value
+            FROM (SELECT DISTINCT {", ".join(aliases)} FROM {changes} WHERE _deleted)
         ), balances AS (
             SELECT value, _seq, _ord, _ts, _deleted,
                 sum(if(_deleted, -1, 1)) OVER (PARTITION BY value ORDER BY _ord) AS balance
@@ -97,20 +104,29 @@ def match_bag_deletes(era: Era, part: File) -> str:
         FROM {changes} WHERE NOT _deleted
         UNION ALL BY NAME
         SELECT deletes._seq, deletes._ord, deletes._ts, inserts._ord AS _row, true AS _deleted
-        FROM turns AS deletes JOIN turns AS inserts USING (value, turn) WHERE deletes._deleted AND NOT inserts._deleted
+        FROM turns AS deletes JOIN turns AS inserts USING (value, turn)
+        WHERE deletes._deleted AND NOT inserts._deleted
     )"""
 
 
-def difference(era: Era, contents: Sequence[File], seq: int, ord_: int, ts: int) -> str:
-    """The log rows that turn the era's rows into those of `contents`; the deletes get the given stamps."""
-    old, new = era.present(), era.only(contents).present()
+def differences(
+    warehouse: Warehouse, era: Era, contents: Sequence[File], stamps: tuple[int, int, int]
+) -> Iterator[str]:
+    """The log rows that turn the era's rows into those of `contents`, a key range at a time.
+
+    The deletes get the `_seq`, `_ord` and `_ts` in `stamps`.
+    """
+    both = era.only([*era.of_kind(BASE, DELTA, REALTIME), *contents])
+    pieces = even_pieces(both, sum(segment.rows for segment, _ in both.files), rows_in(both, _PIECE_BYTES))
     aliases = [column.alias for column in era.table.live_columns]
-    return f"""(
-        SELECT *, false AS _deleted FROM {new} AS one ANTI JOIN {old} AS other ON {_equal(aliases)}
-        UNION ALL BY NAME
-        SELECT {era.keys}, {seq}::BIGINT AS _seq, {ord_}::BIGINT AS _ord, make_timestamptz({ts}) AS _ts, true AS _deleted
-        FROM {old} ANTI JOIN {new} USING ({era.keys})
-    )"""
+    stamped = "{}::BIGINT AS _seq, {}::BIGINT AS _ord, make_timestamptz({}) AS _ts".format(*stamps)
+    with split(warehouse, era, pieces) as olds, split(warehouse, era.only(contents), pieces) as news:
+        for old, new in zip(map(Era.present, olds), map(Era.present, news), strict=True):
+            yield f"""(
+                SELECT *, false AS _deleted FROM {new} AS one ANTI JOIN {old} AS other ON {_equal(aliases)}
+                UNION ALL BY NAME
+                SELECT {era.keys}, {stamped}, true AS _deleted FROM {old} ANTI JOIN {new} USING ({era.keys})
+            )"""
 
 
 def fits(eras: Sequence[Era], column: StoredColumn, type_: str) -> bool:

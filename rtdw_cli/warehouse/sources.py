@@ -80,7 +80,7 @@ class Sources:
             for source in map(self.open.__getitem__, np.unique(names[turns[turns < len(names)]])):
                 if not source.line.files and self._writers.setdefault(rows.table, source) is not source:
                     raise Failure(
-                        f"both {self._writers[rows.table].name} and {source.name} write the table {rows.table}.",
+                        f"both {self._writers[rows.table].name} and {source.name} write {rows.table}.",
                         "Load each with its own --prefix, or rename one's tables on the way.",
                     )
 

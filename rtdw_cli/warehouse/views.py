@@ -101,7 +101,7 @@ class TableViews:
 
 
 def create_views(connection: Connection, snapshot: Snapshot, sql: str, as_of: Frozen | None = None) -> None:
-    """Create the views that the SQL may read, and `rtdw_seq()`, which gives the `_seq` that they are exact at."""
+    """Create the views that the SQL may read, and `rtdw_seq()`, the `_seq` that they are exact at."""
     text = sql.lower()
     # The partitions are where rows are now, which says nothing of the past.
     parts = [part for part in PARTS if part in text and (as_of is None or part == "history")]
