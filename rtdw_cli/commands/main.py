@@ -20,6 +20,7 @@ COMMANDS = (
     "stage",
     "tail",
     "status",
+    "agg",
     "watch",
 )
 

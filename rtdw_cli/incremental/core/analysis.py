@@ -13,8 +13,8 @@ from rtdw_cli.sql.connection import Connection
 _CLAUSES = {"expressions", "from_", "joins", "where", "group", "having", "distinct", "order"}
 _ACROSS_GROUPS = {"qualify", "limit", "offset"}
 _CLOCKS = (exp.CurrentDate, exp.CurrentTime, exp.CurrentTimestamp, exp.Localtime, exp.Localtimestamp)
+_CLOCK_NAMES = ("now", "today", "ago", "get_current_time", "get_current_timestamp", "transaction_timestamp")
 _VOLATILE = {
-    *("now", "today", "ago", "get_current_time", "get_current_timestamp", "transaction_timestamp"),
     *("random", "uuid", "uuidv4", "uuidv7", "gen_random_uuid", "nextval", "currval", "txid_current"),
     *("getvariable", "stats", "rtdw_seq"),
 }
@@ -27,16 +27,25 @@ _UNFOLLOWED = (
 )
 
 
-def analyze(connection: Connection, sql: str, across_groups: bool = False) -> Plan:
-    """ORDER BY is ignored, unless `across_groups`, which also allows windows and LIMIT over the groups."""
+def analyze(
+    connection: Connection,
+    sql: str,
+    across_groups: bool = False,
+    first_key: str | None = None,
+    clock: bool = False,
+) -> Plan:
+    """ORDER BY is ignored, unless `across_groups`, which also allows windows and LIMIT over the groups.
+
+    `first_key` is a column or an expression to group by as well, as `_first`. `clock` allows now() and its like.
+    """
     select = parse(sql)
     if not isinstance(select, exp.Select):
         raise Unmaintainable("it is not a single SELECT")
     original = connection.sql(sql)
     columns = list(zip(original.columns, map(str, original.types), strict=True))
-    _check(select, across_groups)
+    _check(select, across_groups, clock)
     try:
-        plan = _Analysis(connection, select, across_groups).plan(columns)
+        plan = _Analysis(connection, select, across_groups).plan(columns, first_key)
         # Binding what we have made of it catches all that was misread, such as an unknown aggregate.
         inputs = delta.empty_inputs(plan.sources)
         if plan.is_grouped:
@@ -50,14 +59,19 @@ def analyze(connection: Connection, sql: str, across_groups: bool = False) -> Pl
     return plan
 
 
+def is_clock(node: Node) -> bool:
+    """Whether this very node reads the time of day."""
+    name = function_name(node)
+    return isinstance(node, _CLOCKS) or name in _CLOCK_NAMES or (name == "age" and len(node.expressions) == 1)
+
+
 def is_volatile(node: Node) -> bool:
     """Whether this very node's value can change while no row does."""
     name = function_name(node) or ""
-    is_age_today = name == "age" and len(node.expressions) == 1
-    return isinstance(node, _CLOCKS) or name in _VOLATILE or name.startswith("current_") or is_age_today
+    return is_clock(node) or name in _VOLATILE or name.startswith("current_")
 
 
-def _check(select: exp.Select, across_groups: bool) -> None:
+def _check(select: exp.Select, across_groups: bool, clock: bool) -> None:
     allowed = _CLAUSES | (_ACROSS_GROUPS if across_groups else set())
     for clause, value in select.args.items():
         if value and clause not in allowed:
@@ -70,7 +84,7 @@ def _check(select: exp.Select, across_groups: bool) -> None:
                 raise Unmaintainable(f"it has {words}")
         if isinstance(node, exp.Window) and not across_groups:
             raise Unmaintainable("it has a window function")
-        if is_volatile(node):
+        if is_volatile(node) and not (clock and is_clock(node)):
             raise Unmaintainable(f"{write(node)} changes while no row does")
         if function_name(node) in ("columns", "unnest", "unlist", "grouping", "grouping_id"):
             raise Unmaintainable(f"it has {function_name(node)}()")
@@ -86,7 +100,7 @@ class _Analysis:
         self._keys: dict[str, str] = {}  # names, by SQL
         self._items = [item for each in select.expressions for item in self._expand(each)]
 
-    def plan(self, columns: list[tuple[str, str]]) -> Plan:
+    def plan(self, columns: list[tuple[str, str]], first_key: str | None) -> Plan:
         clauses, scope = self._select.args, self._scope
         if len(columns) != len(self._items):
             raise Unmaintainable("an item of its select list makes several columns")
@@ -111,12 +125,15 @@ class _Analysis:
         values = [write(self._over_state(item)) for item in self._items]
         having = write(self._after_grouping(clauses["having"].this)) if clauses.get("having") else None
         ending = self._ending() if self._across_groups else ""
+        keys = [(name, sql) for sql, name in self._keys.items()]
+        if first_key is not None:
+            keys.insert(0, ("_first", write(self._column_or_expression(first_key))))
         return Plan(
             scope.sources,
             tuple(scope.conditions),
             tuple(Field(name, value, type_) for value, (name, type_) in zip(values, columns, strict=True)),
             is_grouped=True,
-            keys=tuple(Field(name, sql, self._type_of(sql)) for sql, name in self._keys.items()),
+            keys=tuple(Field(name, sql, self._type_of(sql)) for name, sql in keys),
             parts=tuple(self._measures.parts.values()),
             having=having,
             distinct=distinct and aggregates,
@@ -139,6 +156,15 @@ class _Analysis:
             for alias, name in (scope.star if star is item else scope.columns_of(item.text("table")))
             if not left_out & {("", name.lower()), (alias, name.lower())}
         ]
+
+    def _column_or_expression(self, text: str) -> Node:
+        try:
+            return self._scope.resolve(exp.column(text, quoted=True))
+        except Unmaintainable:
+            node = parse(text)
+        if any(map(is_volatile, node.walk())) or node.find(exp.Query):
+            raise Unmaintainable(f"{text} does not depend on the row alone")
+        return self._scope.resolve(node)
 
     def _grouping(self) -> list[Node]:
         group = self._select.args.get("group")

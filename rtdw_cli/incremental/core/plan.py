@@ -43,10 +43,10 @@ class Part(msgspec.Struct, frozen=True):
     function: str
     argument: str = ""  # unless the method is ROWS
 
-    @property
-    def combiner(self) -> str:
+    def combined(self, value: str) -> str:
         """The aggregate that makes one value of several groups' values."""
-        return "sum" if self.function == "count" else self.function
+        total = f"coalesce(sum({value}), 0)" if self.function == "count" else f"{self.function}({value})"
+        return f"CAST({total} AS {self.type})"
 
 
 class Plan(msgspec.Struct, frozen=True):

@@ -83,6 +83,14 @@ def recomputed(plan: Plan, inputs: Inputs, groups: str, conditions: Sequence[str
     return from_scratch(plan, inputs, [*conditions, f"EXISTS (FROM {groups} AS _groups WHERE {same})"])
 
 
+def rolled_up(plan: Plan, finer: str, keys: Sequence[str]) -> str:
+    """Coarser groups from a state with the same parts, if `plan.rolls_up`. `keys` are over that state."""
+    fields = [f"{sql} AS {name}" for sql, name in zip(keys, plan.key_names, strict=True)]
+    fields.append("CAST(coalesce(sum(_count), 0) AS BIGINT) AS _count")
+    fields += [f"{part.combined(part.name)} AS {part.name}" for part in plan.parts]
+    return f"(SELECT {', '.join(fields)} FROM {finer}{_grouped(plan)})"
+
+
 def result(plan: Plan, state: str, carry: Sequence[str] = ()) -> str:
     """The plan's outputs, then any fields in `carry`, which are over the state."""
     fields = [f"{each.sql} AS {identifier(each.name)}" for each in plan.outputs]

@@ -23,7 +23,7 @@ class _Parser(DuckDBParser):
     """sqlglot's own translates functions into a neutral form, and some come back with another meaning."""
 
     FUNCTIONS: ClassVar[dict[str, Callable[..., Any]]] = {}
-    FUNCTION_PARSERS: ClassVar[dict[str, Callable[..., Any]]] = {  # type: ignore[misc]
+    FUNCTION_PARSERS: ClassVar[dict[str, Callable[..., Any]]] = {
         name: DuckDBParser.FUNCTION_PARSERS[name] for name in _WITH_OWN_SYNTAX
     }
 

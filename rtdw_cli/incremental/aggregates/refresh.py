@@ -1,0 +1,263 @@
+"""An aggregate at a snapshot: what is stored, and what the changes since then do to it. Nothing is committed.
+
+A run stores the difference, and a query lays it over what is stored, so the two can't disagree.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import duckdb
+
+from rtdw_cli.errors import Failure
+from rtdw_cli.incremental.aggregates.definition import BUCKET, GROUP, Aggregate, InputTable, Level
+from rtdw_cli.incremental.aggregates.grains import Grain
+from rtdw_cli.incremental.core import delta, state
+from rtdw_cli.incremental.core.delta import Input, Inputs
+from rtdw_cli.sql.connection import Connection
+from rtdw_cli.sql.quoting import identifier, literal
+from rtdw_cli.warehouse.changes import ChangeLog
+from rtdw_cli.warehouse.cursors import Cursor
+from rtdw_cli.warehouse.records import Frozen
+from rtdw_cli.warehouse.snapshot import Snapshot
+from rtdw_cli.warehouse.views import TableViews
+
+WORK = "rtdw_work"  # the schema of working tables
+_MANY_CHANGES = 200_000  # past this and a third of all that a table has had, starting afresh is quicker
+_BAD_VALUE = (duckdb.ConversionException, duckdb.OutOfRangeException, duckdb.InvalidInputException)
+
+
+class Touched(NamedTuple):
+    """Working tables for the groups of a level that may have changed. All three have a `_group`."""
+
+    old: str
+    new: str  # the state of those that have rows
+    results: str
+
+
+class Refresh:
+    def __init__(
+        self,
+        connection: Connection,
+        snapshot: Snapshot,
+        aggregate: Aggregate,
+        cursor: Cursor,
+        spill: Path,
+        as_of: Frozen | None = None,
+    ) -> None:
+        """Without a `cursor.seq`, or in the past, everything is computed from the detail."""
+        self.connection = connection
+        self.snapshot = snapshot
+        self.cursor = cursor
+        self.aggregate = _replanned(snapshot, aggregate, spill)
+        self.afresh = (
+            cursor.seq is None
+            or as_of is not None
+            or _basis(self.aggregate) != _basis(aggregate)
+            or self._is_far_behind()
+        )
+        self._as_of = as_of
+        self._touched: dict[str, Touched | None] = {}
+
+    @property
+    def change_counts(self) -> dict[str, int]:
+        """For the cursor to keep."""
+        return {each.name: self.snapshot.tables[each.name].changes for each in self.aggregate.inputs.values()}
+
+    def state(self, level: Level) -> str:
+        touched = self.touched(level)
+        return self._overlaid(level.state_table, level.plan.state_columns, touched, touched and touched.new)
+
+    def results(self, level: Level) -> str:
+        touched = self.touched(level)
+        return self._overlaid(level.result_table, level.result_columns, touched, touched and touched.results)
+
+    def touched(self, level: Level) -> Touched | None:
+        """None if nothing has changed. If `afresh`, `new` is all there is, and `old` is empty."""
+        with self.in_zone():
+            try:
+                return self._level(level)
+            except _BAD_VALUE:
+                if self.afresh or len(self.aggregate.plan.sources) == 1:
+                    raise
+                # Changes to a join pair new rows with old ones, which the SQL may never have had to meet.
+                self.afresh, self._touched = True, {}
+                return self._level(level)
+
+    def finer(self, level: Level) -> Level | None:
+        """The coarsest level that this one can be made from."""
+        finer = [
+            each
+            for each in self.aggregate.levels
+            if each.grain and level.grain and each.grain < level.grain and each.grain.divides(level.grain)
+        ]
+        return finer[-1] if finer and level.plan.rolls_up else None
+
+    @cached_property
+    def detail(self) -> Inputs:
+        return {
+            label: Input(f"({TableViews(self.connection, self.snapshot, table.name, self._as_of).image()})")
+            for label, table in self.aggregate.inputs.items()
+        }
+
+    def keep(self, name: str, relation: str) -> str:
+        table = f"{WORK}.{identifier(name)}"
+        self.connection.execute(
+            f"CREATE SCHEMA IF NOT EXISTS {WORK}; CREATE OR REPLACE TABLE {table} AS FROM {relation}"
+        )
+        return table
+
+    def near(self, grain: Grain | None, groups: str, time: str) -> str:
+        """A condition on a time that holds at least in the buckets of these groups."""
+        if grain is None:
+            return "true"
+        starts = self.connection.execute(f"SELECT DISTINCT epoch_us({BUCKET}) FROM {groups}").fetchall()
+        return self.aggregate.calendar.near(grain, [start for (start,) in starts], time)
+
+    @contextmanager
+    def in_zone(self) -> Iterator[None]:
+        """An aggregate's SQL means the same whatever the zone of the query that reads it."""
+        [(was,)] = self.connection.execute("SELECT current_setting('TimeZone')").fetchall()
+        self.connection.execute(f"SET TimeZone = {literal(self.aggregate.tz)}")
+        try:
+            yield
+        finally:
+            self.connection.execute(f"SET TimeZone = {literal(was)}")
+
+    def _level(self, level: Level) -> Touched | None:
+        if level.name not in self._touched:
+            finer = self.finer(level) if self._as_of is None else None
+            self._touched[level.name] = self._cascade(level, finer) if finer else self._from_detail(level)
+        return self._touched[level.name]
+
+    def _from_detail(self, level: Level) -> Touched | None:
+        plan = level.plan
+        if self.afresh:
+            return self._finish(level, self._nothing(level), state.from_scratch(plan, self.detail))
+        if not self._changes:
+            return None
+        has_joins = len(plan.sources) > 1
+        inputs = {
+            label: Input(self.detail[label].present if has_joins else label, self._changes.get(label))
+            for label in self.aggregate.inputs
+        }
+        differences = self.keep(f"{level.name} differences", state.differences(plan, inputs))
+        if not self._has_rows(differences):
+            return None
+        old = self._old(level, differences)
+        merged = self.keep(f"{level.name} merged", state.merge(plan, differences, old))
+        new = f"SELECT * EXCLUDE (_stale) FROM {merged} WHERE NOT _stale"
+        if self._has_rows(stale := f"(FROM {merged} WHERE _stale)"):
+            near = self.near(level.grain, stale, self.aggregate.time.sql if level.grain else "")
+            new += f" UNION ALL FROM {state.recomputed(plan, self.detail, stale, [near])}"
+        return self._finish(level, old, f"({new})")
+
+    def _cascade(self, level: Level, finer: Level) -> Touched | None:
+        below, plan = self._level(finer), level.plan
+        if below is None or level.grain is None:
+            return None
+        keys = [self.aggregate.calendar.bucket(level.grain, BUCKET), *plan.key_names[1:]]
+        if self.afresh:
+            return self._finish(level, self._nothing(level), state.rolled_up(plan, below.new, keys))
+        named = ", ".join(f"{sql} AS {name}" for sql, name in zip(keys, plan.key_names, strict=True))
+        groups = self.keep(
+            f"{level.name} groups",
+            f"(SELECT DISTINCT {named} FROM (FROM {below.old} UNION ALL FROM {below.new}))",
+        )
+        whole = self._overlaid(finer.state_table, plan.state_columns, below, below.new)
+        nearby = f"(FROM {whole} WHERE {self.near(level.grain, groups, BUCKET)})"
+        return self._finish(
+            level, self._old(level, groups), _among(level, state.rolled_up(plan, nearby, keys), groups)
+        )
+
+    def _old(self, level: Level, groups: str) -> str:
+        stored = self.stored(level.state_table, level.plan.state_columns)
+        nearby = f"(FROM {stored} WHERE {self.near(level.grain, groups, BUCKET)})"
+        return self.keep(f"{level.name} old", _among(level, nearby, groups))
+
+    def _finish(self, level: Level, old: str, new: str) -> Touched:
+        plan = level.plan
+        # Time comes first in `_group`, so that a run's changes lie together in the level's files.
+        texts = [f"CAST({name} AS VARCHAR)" for name in plan.key_names]
+        if level.grain:
+            texts[0] = f"coalesce(CAST(make_timestamp(epoch_us({BUCKET})) AS VARCHAR), {texts[0]})"
+        group = f"CAST(json_array({', '.join(texts)}) AS VARCHAR)"
+        alive = "_count > 0" if plan.keys else "true"
+        kept = self.keep(f"{level.name} new", f"(SELECT *, {group} AS {GROUP} FROM {new} WHERE {alive})")
+        return Touched(old, kept, self.keep(f"{level.name} results", state.result(plan, kept, [GROUP])))
+
+    def _nothing(self, level: Level) -> str:
+        return delta.empty(level.plan.state_columns | {GROUP: "VARCHAR"})
+
+    def stored(self, table: str, columns: dict[str, str]) -> str:
+        fields = "".join(
+            f"CAST({identifier(name)} AS {type_}) AS {identifier(name)}, " for name, type_ in columns.items()
+        )
+        return f"(SELECT {fields}{GROUP} FROM ({TableViews(self.connection, self.snapshot, table).image()}))"
+
+    def _overlaid(self, table: str, columns: dict[str, str], touched: Touched | None, new: str | None) -> str:
+        if touched is None:
+            return self.stored(table, columns)
+        if self.afresh:
+            return f"(FROM {new})"
+        return f"(FROM {self.stored(table, columns)} ANTI JOIN {touched.old} USING ({GROUP}) UNION ALL FROM {new})"
+
+    @cached_property
+    def _changes(self) -> dict[str, str]:
+        """Of the tables that have any that matter."""
+        after, found = self.cursor.seq or 0, {}
+        for label, table in self.aggregate.inputs.items():
+            if self.snapshot.tables[table.name].last_seq > after:
+                weighted = ChangeLog(self.connection, self.snapshot, table.name).weighted(
+                    after, self.snapshot.seq
+                )
+                net = self.keep(
+                    f"{self.aggregate.name} {label} changes", delta.net(self.aggregate.plan, label, weighted)
+                )
+                if self._has_rows(net):
+                    found[label] = net
+        return found
+
+    def _is_far_behind(self) -> bool:
+        seen = self.cursor.state or {}
+        return any(
+            count - seen.get(name, 0) > max(_MANY_CHANGES, count / 3)
+            for name, count in self.change_counts.items()
+        )
+
+    def _has_rows(self, relation: str) -> bool:
+        return bool(self.connection.execute(f"SELECT 1 FROM {relation} LIMIT 1").fetchall())
+
+
+def _among(level: Level, rows: str, groups: str) -> str:
+    same = state.same_keys(level.plan.key_names, "one", "other")
+    return f"(FROM {rows} AS one SEMI JOIN {groups} AS other ON {same})"
+
+
+def _replanned(snapshot: Snapshot, aggregate: Aggregate, spill: Path) -> Aggregate:
+    """A new column can change what a name in the SQL means, so any change of shape calls for a new plan."""
+    tables = snapshot.tables
+    if all(
+        each.name in tables and InputTable.of(tables[each.name]) == each for each in aggregate.inputs.values()
+    ):
+        return aggregate
+    from rtdw_cli.incremental.aggregates.planning import make_aggregate
+
+    try:
+        return make_aggregate(snapshot, aggregate.definition, spill)
+    except (duckdb.Error, Failure) as error:
+        raise Failure(
+            f"the aggregate {aggregate.name} no longer fits its tables: {str(error).splitlines()[0]}",
+            f"Give it new SQL with rtdw-agg add --replace, or remove it: rtdw-agg drop {aggregate.name}",
+        ) from error
+
+
+def _basis(aggregate: Aggregate) -> object:
+    """All that the stored state depends on."""
+    read = [
+        (table.id, [table.columns[name] for name in aggregate.plan.columns_of(label)])
+        for label, table in aggregate.inputs.items()
+    ]
+    return aggregate.plan, read

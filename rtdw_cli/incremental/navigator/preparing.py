@@ -1,0 +1,64 @@
+"""What rtdw-query does about aggregates: fresh views of those that it names, and the navigator for the rest."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import duckdb
+
+from rtdw_cli.incremental.navigator.vocabulary import shortlist
+from rtdw_cli.sql.connection import Connection
+from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.query import Request, plain_views
+
+
+class Route(NamedTuple):
+    levels: list[str]  # that are read, by name or in place of the detail
+    reasons: dict[str, str]  # why other aggregates can't
+
+
+@contextmanager
+def with_aggregates(
+    warehouse: Warehouse,
+    connection: Connection,
+    request: Request,
+    navigate: bool = True,
+    tell: Callable[[Route], None] | None = None,
+) -> Iterator[list[duckdb.Statement]]:
+    is_named, candidates, reasons = shortlist(warehouse.catalog, request.sql)
+    if obstacle := _obstacle(request, navigate):
+        reasons, candidates = dict.fromkeys([*candidates, *reasons], obstacle), []
+    if not is_named and not candidates:
+        with plain_views(warehouse, connection, request) as statements:
+            if tell:
+                tell(Route([], reasons))
+            yield statements
+        return
+    from rtdw_cli.incremental.aggregates.reading import open_views
+
+    with open_views(warehouse, connection, request.sql, request.as_of, also=candidates) as reading:
+        statements, used = request.statements, []
+        if candidates:
+            from rtdw_cli.incremental.navigator.routing import Navigator
+
+            chosen = [each for each in reading.held if each[0].name in candidates]
+            navigator = Navigator(
+                connection, reading.snapshot, chosen, request.tz, warehouse.temporary / "plan"
+            )
+            statements = [
+                connection.extract_statements(navigator.route(each.query))[0] for each in statements
+            ]
+            used, reasons = navigator.used, reasons | navigator.reasons
+        if tell:
+            tell(Route([*reading.named, *used], reasons))
+        yield statements
+
+
+def _obstacle(request: Request, navigate: bool) -> str | None:
+    if not navigate:
+        return "--detail was given"
+    if request.as_of is not None:
+        return "the query is of the past"
+    if any(each.type.name != "SELECT" for each in request.statements):
+        return "not every statement is a SELECT"  # a temporary table might hide one of the warehouse's
+    return None
