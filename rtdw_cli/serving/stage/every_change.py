@@ -1,13 +1,15 @@
 """Every change of a table in a range of `_seq`, which the change log's lanes put in order with no sort."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 
+import duckdb
 import pyarrow as pa
 
 from rtdw_cli.sql.connection import Connection
-from rtdw_cli.sql.quoting import union
+from rtdw_cli.sql.quoting import identifier, union
 from rtdw_cli.stream.events import OPS
 from rtdw_cli.warehouse.budget import Budget
 from rtdw_cli.warehouse.era import Era
@@ -17,6 +19,7 @@ from rtdw_cli.warehouse.snapshot import Snapshot
 from rtdw_cli.warehouse.views import typed
 
 JOURNAL_OP = "_op"  # no user's column has this name; see journal.py
+_STREAM = "rtdw.changes"
 
 
 class EveryChange:
@@ -53,15 +56,30 @@ class EveryChange:
             ]
         return self._typed(union(selects), "_op")
 
-    def ordered(self, writer: Connection) -> str:
+    @contextmanager
+    def ordered(self, writer: Connection) -> Iterator[str]:
         """A relation that another connection can read, once."""
         chunks = self._chunks()
         first = next(chunks, None)
         if first is None:
-            return f"(FROM {self.unordered()} WHERE false)"
-        reader = pa.RecordBatchReader.from_batches(first.schema, chain([first], chunks))
-        writer.register("rtdw.changes", reader.__arrow_c_stream__())
-        return self._typed('"rtdw.changes"', f"{list(OPS)}[_op + 1]")
+            yield f"(FROM {self.unordered()} WHERE false)"
+            return
+        failures: list[BaseException] = []
+
+        def watched() -> Iterator[pa.RecordBatch]:
+            try:
+                yield from chain([first], chunks)
+            except BaseException as failure:
+                failures.append(failure)
+                raise
+
+        writer.register(
+            _STREAM, pa.RecordBatchReader.from_batches(first.schema, watched()).__arrow_c_stream__()
+        )
+        try:
+            yield self._typed(identifier(_STREAM), f"{list(OPS)}[_op + 1]")
+        except duckdb.Error as error:
+            raise next(iter(failures), error) from None  # DuckDB passes on only a failure's text
 
     def _chunks(self) -> Iterator[pa.RecordBatch]:
         for lane in self._lanes:

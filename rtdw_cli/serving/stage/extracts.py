@@ -1,7 +1,7 @@
 """The rows of a cycle's files, as SQL: every change, the net changes, or a full extract."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -28,12 +28,12 @@ class Extract(NamedTuple):
     rows: str  # a relation
     headings: list[str]  # of its first columns; any others are only to sort by
     order: str = ""
-    stream: Callable[[], str] | None = None  # a quicker way to have them in order, once
+    stream: Callable[[], AbstractContextManager[str]] | None = None  # a quicker way to order them
 
-    def ordered(self) -> str:
+    def ordered(self) -> AbstractContextManager[str]:
         if self.stream:
             return self.stream()
-        return f"(FROM {self.rows} ORDER BY {self.order})" if self.order else self.rows
+        return nullcontext(f"(FROM {self.rows} ORDER BY {self.order})" if self.order else self.rows)
 
 
 @dataclass

@@ -70,7 +70,8 @@ class FlatFile:
                 self._copy_record(sink, header, counted)
                 if self._has_headings:
                     self._copy_record(sink, [Field(text=heading) for heading in headings], 0)
-                rows = self._copy(sink, self._cells, self._named(self._extract.ordered()))
+                with self._extract.ordered() as ordered:
+                    rows = self._copy(sink, self._cells, self._named(ordered))
                 self._copy_record(sink, self._records.trailer, rows)
         except duckdb.Error as error:
             if MISFIT not in str(error):
