@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
+PATHWAY ?= .venv-pathway
 SCALE ?= 1
 RUNS ?= 3
 
@@ -37,11 +38,11 @@ format: install ## Format the code
 man: install ## Write man/ from the commands' help and docs/stream.md
 	$(BIN)/python -m tools.man_pages
 
-bench: install $(PEERS)/.installed ## Time rtdw beside its peers; ONLY=warehouse SCALE=0.05 RUNS=1
-	@RTDW_PEERS="$(abspath $(PEERS))" $(BIN)/python -m benchmarks --only '$(ONLY)' --scale $(SCALE) --runs $(RUNS)
+bench: install $(PEERS)/.installed $(PATHWAY)/.installed ## Time rtdw beside its peers; ONLY=warehouse SCALE=0.05 RUNS=1
+	@RTDW_PEERS="$(abspath $(PEERS))" RTDW_PATHWAY="$(abspath $(PATHWAY))" $(BIN)/python -m benchmarks --only '$(ONLY)' --scale $(SCALE) --runs $(RUNS)
 
 clean: ## Remove the environments, and what the demo and builds left
-	rm -rf .venv .venv-peers build dist
+	rm -rf .venv .venv-peers .venv-pathway build dist
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rtdw needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -53,4 +54,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 $(PEERS)/.installed: benchmarks/peers/requirements.txt constraints.txt
 	test -x $(PEERS)/bin/pip || $(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python $(INSTALL) --requirement $<
+	@touch $@
+
+# Pathway needs older versions of pyarrow and much else, so it has an environment to itself.
+$(PATHWAY)/.installed: benchmarks/peers/pathway.txt
+	test -x $(PATHWAY)/bin/pip || $(PYTHON) -m venv $(PATHWAY)
+	$(PATHWAY)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
 	@touch $@

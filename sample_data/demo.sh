@@ -70,5 +70,29 @@ step "Stage writes flat files for a batch system: all the orders first, then eac
     'ls outbox' \
     'head -n 4 outbox/orders.000002.csv'
 
+cat > rules.sql <<'SQL'
+select * replace (mask(code) as code) from customers;
+-- name: large_orders
+select id, country, total from orders join countries using (city) where total > 100;
+SQL
+printf '%s\n' city,country Lisbon,Portugal Oslo,Norway > countries.csv
+step "Rules in SQL mask, join, filter and rename on the way. Here they feed a second warehouse, for a partner." \
+    'cat rules.sql' \
+    'rtdw-tail customers orders --from start | RTDW_MASK_KEY=demo rtdw-transform -q rules.sql --lookup countries=countries.csv | rtdw-load -w partner' \
+    "rtdw-query -w partner --format table 'from customers order by id limit 2; select country, count(*) as orders from large_orders group by 1 order by 1'"
+
+cat > standing.sql <<'SQL'
+-- name: unshipped
+select city, count(*) as orders, sum(total) as value from orders where status = 'placed' group by city;
+-- name: backlog
+select sum(orders) as orders, max(value) as largest from unshipped;
+SQL
+step "Standing queries print their results, then only what changes: live with -f, or here from a cursor." \
+    'cat standing.sql' \
+    'rtdw-watch -q standing.sql --cursor board --format text' \
+    'python shop.py trade shop.db --orders 3' \
+    'rtdw-capture "sqlite://$PWD/shop.db" | rtdw-load' \
+    'rtdw-watch -q standing.sql --cursor board --format text'
+
 # Steps for further commands go above this line.
 printf '\n# To go on by yourself:\nexport PATH=%q:$PATH RTDW_WAREHOUSE=%q\n' "$(dirname "$(command -v rtdw)")" "$PWD/warehouse"

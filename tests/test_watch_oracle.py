@@ -1,6 +1,7 @@
-"""After any transactions, sweeps and kills, each result equals its SQL run from scratch on a plain model."""
+"""After any transactions, sweeps and kills, each result equals its SQL run from scratch on a model."""
 
 import json
+import os
 import random
 from decimal import Decimal
 
@@ -24,13 +25,15 @@ SINGLE = {
     "routed": """select city.name, sum(package.weight) from package, city where package.weight > 100
         and package.service = 'priority' and package.zip = city.zip group by city.name""",
     "measures": """select service, count(*) n, count(fee) fees, sum(fee) fee, avg(zip) a, min(weight) lo,
-        max(fee) hi, count(distinct zip) zips, median(weight) m, stddev_pop(zip) s from package group by all""",
+        max(fee) hi, count(distinct zip) zips, median(weight) m, stddev_pop(zip) s
+        from package group by all""",
     "nameless": "select count(*) from package group by zip",
     "services": "select distinct service from package",
     "placed": "select id, name from package join city using (zip)",
     "outer_join": "select p.id, c.name from package p left join city c on p.zip = c.zip",
     "pairs": "select a.id, b.id from package a, package b where a.zip = b.zip and a.weight < b.weight",
-    "gates": "select gate, name, count(*) n from scan, package, city where package = id and package.zip = city.zip group by 1, 2",
+    "gates": """select gate, name, count(*) n from scan, package, city
+        where package = id and package.zip = city.zip group by 1, 2""",
     "scans": "select * from scan",
     "scanned": "select count(*) from scan",
     "heaviest": "select id, weight from package order by weight desc, id limit 3",
@@ -41,12 +44,18 @@ SINGLE = {
 }
 SHAPES = {
     "in_zip": "select * from package where zip = {n}",
-    "total": "select {n} as label, count(*), sum(fee), max(weight), count(distinct service) from package where zip = {n} and weight > {n}0.5",
-    "over": "select zip, sum(weight) w from package where service <> '{service}' group by all having w > {n}00",
-    "named": "select 'q{n}' as q, name, min(fee) from package p left join city c on p.zip = c.zip and c.zip >= '{n}' group by name",
+    "total": """select {n} as label, count(*), sum(fee), max(weight), count(distinct service)
+        from package where zip = {n} and weight > {n}0.5""",
+    "over": """select zip, sum(weight) w from package where service <> '{service}'
+        group by all having w > {n}00""",
+    "named": """select 'q{n}' as q, name, min(fee) from package p
+        left join city c on p.zip = c.zip and c.zip >= '{n}' group by name""",
     "kinds": "select distinct zip from package where service like '{service}%' and id between {n} and 1{n}",
+    "listed": "select count(*) from package where zip in ('2', '0{n}', '4') and id in (1, {n}, 7, 8, 9)",
+    "among": "select * from package where id in (2, {n}, 1{n})",
     "top": "select id from package order by id limit {n}",
 }
+SEEDS = range(int(os.environ.get("RTDW_TEST_SEEDS", 1)))
 SERVICES = ["priority", "ground", "air"]
 QUERIES = SINGLE | {
     f"{name}_{n}": sql.format(n=n, service=SERVICES[n % 3]) for name, sql in SHAPES.items() for n in (1, 2, 3)
@@ -163,19 +172,22 @@ def catch_up(watcher, shop):
         pass
 
 
-@pytest.mark.parametrize("seed", [1])
+@pytest.mark.parametrize("seed", SEEDS)
 def test_stdin_equals_recomputing(rtdw, queries, seed):
-    shop, watcher = Shop(seed), Watcher(rtdw, f"rtdw-watch --stdin -q {queries}")
+    shop, watcher = Shop(seed), Watcher(rtdw, f"rtdw-watch --stdin -q {queries} --explain")
     for _ in range(16):
         watcher.send(line for _ in range(shop.random.choice([1, 1, 2])) for line in shop.transaction())
         catch_up(watcher, shop)
-    recomputed = {line.split()[1] for line in watcher.stderr.splitlines()}
+    said = watcher.stderr.splitlines()
+    shared = {line.split()[1] for line in said if "(and 2 more" in line and "in 1 evaluation." in line}
+    assert shared == {f"{name}_1" for name in SHAPES if name != "top"}
+    recomputed = {line.split()[1] for line in said if "is recomputed" in line}
     assert recomputed == {"heaviest", "unscanned", "top_1", "top_2", "top_3"}
 
 
-@pytest.mark.parametrize("seed", [2])
+@pytest.mark.parametrize("seed", SEEDS)
 def test_warehouse_equals_recomputing_across_sweeps_and_kills(rtdw, queries, seed):
-    shop, replica, watcher = Shop(seed), Replica(), None
+    shop, replica, watcher = Shop(seed + 100), Replica(), None
     for turn in range(12):
         rtdw.load(line for _ in range(shop.random.choice([1, 1, 2])) for line in shop.transaction())
         if turn % 3 == 2:
@@ -187,9 +199,9 @@ def test_warehouse_equals_recomputing_across_sweeps_and_kills(rtdw, queries, see
             watcher = None
 
 
-@pytest.mark.parametrize("seed", [3])
+@pytest.mark.parametrize("seed", SEEDS)
 def test_loaded_results_equal_recomputing(rtdw, queries, seed):
-    shop = Shop(seed)
+    shop = Shop(seed + 200)
     for _ in range(3):
         rtdw.shell("rtdw-load", stdin=ndjson(shop.transaction() + shop.transaction()))
         rtdw.shell(f"rtdw-watch -q {queries} --cursor c | rtdw-load -w results")

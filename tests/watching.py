@@ -19,6 +19,10 @@ def changes(output):
     return [line for line in lines if line["_op"] in ("insert", "update", "delete")]
 
 
+def _rounded(row):
+    return json.loads(row, parse_float=lambda text: round(float(text), 9))
+
+
 class Replica:
     """The results as of the last commit. It fails on a change that doesn't fit what it has."""
 
@@ -61,6 +65,10 @@ class Replica:
             table.clear()
         if line["_op"] in ("update", "delete"):
             old = json.dumps(line["_before"] if line["_op"] == "update" else values(line))
+            if (
+                not table[old] and self.keys[line["_table"]]
+            ):  # after a restart, a float's last digit may differ
+                [old] = [row for row in +table if _rounded(row) == _rounded(old)]
             assert table[old] > 0 and line.get("_before") != values(line), line
             table[old] -= 1
         if line["_op"] in ("insert", "update"):

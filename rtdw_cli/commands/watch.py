@@ -83,6 +83,9 @@ def watch(
     rows_only: Annotated[
         bool, typer.Option("--rows-only", help="Leave out the open, schema, truncate and commit lines.")
     ] = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Say how each shape of query is kept up to date.")
+    ] = False,
     tz: Annotated[str, typer.Option(metavar="ZONE", help="The time zone of the SQL.")] = "UTC",
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
@@ -121,7 +124,7 @@ def watch(
     from rtdw_cli.stream.types import parse_declarations
 
     options = ReadOptions(names(key), parse_declarations(type_ or []), plain) if stdin else None
-    request = Request(Queries(sql, name, file), warehouse, follow, tz, cursor, options, table)
+    request = Request(Queries(sql, name, file), warehouse, follow, tz, cursor, options, table, explain)
     sink: Sink
     if format_ == Format.text if format_ else sys.stdout.isatty():
         from rtdw_cli.commands.watch_text import TextSink

@@ -43,11 +43,21 @@ class QueryShape(NamedTuple):
     select: exp.Expr | None  # reads its constants from the table; None if sqlglot can't parse it
     constants: pa.Table  # `MEMBER`, then each constant that differs, as text
     types: list[str]  # of those constants
+    spread: list[str]  # those of an IN list, each of which gets a row so that the join can be on equality
 
     def constants_from(self, relation: str) -> str:
         """The SELECT of the typed constants, given a relation that holds `constants`."""
         casts = (f"CAST(_c{place} AS {type_}) AS _c{place}" for place, type_ in enumerate(self.types))
-        return f"SELECT {', '.join([MEMBER, *casts])} FROM {relation}"
+        typed = f"SELECT {', '.join([MEMBER, *casts])} FROM {relation}"
+        if not self.spread:
+            return typed
+        each = f"unnest([{', '.join(self.spread)}]) AS _item, unnest(range({len(self.spread)})) AS _place"
+        return f"SELECT *, {each} FROM ({typed})"
+
+    @property
+    def columns(self) -> list[str]:
+        """Of `constants_from`."""
+        return [*self.constants.column_names, *(["_item", "_place"] if self.spread else [])]
 
 
 def group_by_shape(queries: Mapping[str, str]) -> list[QueryShape]:
@@ -97,12 +107,47 @@ def _shapes(members: dict[str, list[str]], queries: Mapping[str, str]) -> Iterat
         literals = _movable(select, sql) if moved and len(names) > 1 else {}
         columns = {MEMBER: pa.array(np.arange(len(names), dtype=np.int32))}
         types: list[str] = []
-        for place in moved if literals else []:
+        test, listed = _in_list(select, literals, members[names[0]], moved)
+        spread = []
+        for place in sorted({*moved, *listed}) if literals else []:
             column = f"_c{len(types)}"
             columns[column] = pa.array([_value(members[name][place]) for name in names], pa.string())
             types.append(_type_of(members[names[0]][place]) or _TEXT)
             _move(literals[place], exp.column(column, CONSTANTS))
-        yield QueryShape(names, sql, select, pa.table(columns), types)
+            spread += [column] if place in listed else []
+        if test is not None:
+            _spread(test)
+        yield QueryShape(names, sql, select, pa.table(columns), types, spread)
+
+
+def _in_list(
+    select: exp.Expr | None, literals: dict[int, exp.Literal], tokens: list[str], moved: list[int]
+) -> tuple[exp.In | None, list[int]]:
+    """A condition `column IN (…)` whose constants differ and are of one type, and their places."""
+    where = select.args.get("where") if select else None
+    for test in syntax.conjuncts(where.this) if where else ():
+        places = sorted(place for place, literal in literals.items() if literal.parent is test)
+        is_list = (
+            isinstance(test, exp.In)
+            and isinstance(test.this, exp.Column)
+            and len(places) == len(test.expressions)
+        )
+        if is_list and set(places) & set(moved) and len({_type_of(tokens[place]) for place in places}) == 1:
+            assert isinstance(test, exp.In)
+            return test, places
+    return None, []
+
+
+def _spread(test: exp.In) -> None:
+    """A row matches only the first of equal items, so that it is counted once."""
+    value, items = syntax.write(test.this), [syntax.write(each) for each in test.expressions]
+    item = (
+        f"{CONSTANTS}._item"
+        if isinstance(test.expressions[0], exp.Column)
+        else f"cast_to_type({CONSTANTS}._item, {value})"
+    )
+    first = f"list_position([{', '.join(items)}], {item}) = {CONSTANTS}._place + 1"
+    test.replace(syntax.parse(f"({value} = {item} AND {first})"))
 
 
 def _value(token: str) -> str:

@@ -40,8 +40,9 @@ def build_views(
         for horizons in first.horizons_of(name):
             inputs.check_kept(name, group.wanted, horizons)
     plan = first.plan
-    if len(plan.sources) > 1 or first.windows or not plan.by_weights_alone:
-        for source in sources.values():
+    needs_rows = len(plan.sources) > 1 or first.windows or not plan.by_weights_alone
+    for source in sources.values():
+        if needs_rows or source.key:  # a key's old row is found sooner in memory
             inputs.prefetch(source)
     if len(shape.names) > 1:
         constants = new_name("constants")

@@ -126,7 +126,7 @@ class Engine:
                 identity = basis and hashlib.blake2b(text, digest_size=8).hexdigest()
                 if not (holds_still and identity and self.identities.get(name) == identity):
                     self._sender.owed.add(name)
-                elif result.may_differ:
+                elif result.may_differ(has_key=name not in self._sender.bags):
                     self._sender.doubtful.add(name)
                 self.identities[name] = identity
             self._offer(result)
@@ -175,7 +175,13 @@ def _as_source(result: Result, member: int, identity: str) -> Source:
     view = result.view
     columns = dict(zip(result.labels, result.types, strict=True))
     key = tuple(result.labels[place] for place in view.key or ())
-    return Source(columns, key, lambda: _rows_of(result, member, view.present()), identity or None)
+    return Source(
+        columns,
+        key,
+        lambda: _rows_of(result, member, view.present()),
+        identity or None,
+        view.depends_on_order,
+    )
 
 
 def _rows_of(result: Result, member: int, relation: str, extra: str = "") -> str:

@@ -57,7 +57,7 @@ class Inputs:
         table = self.stdin.tables.get(name) if self.stdin else None
         if table is None:
             return
-        if lost := sorted(label for label in table.lost if label in wanted):
+        if lost := sorted(label for label in table.arrivals.lost if label in wanted):
             raise Failure(
                 f"the values of {name}.{lost[0]} have gone by on stdin, and were not kept.", _RESTART
             )

@@ -46,7 +46,7 @@ def plan_shape(connection: Connection, shape: QueryShape, first: Planned) -> Pla
     assert shape.select is not None
     select = with_clock_stopped(shape.select)
     for star in (item for item in select.expressions if isinstance(item, exp.Star)):
-        hidden = [exp.column(name, CONSTANTS) for name in shape.constants.column_names]
+        hidden = [exp.column(name, CONSTANTS) for name in shape.columns]
         star.set("except_", [*(star.args.get("except_") or []), *hidden])
     select.append("expressions", exp.column(MEMBER, CONSTANTS))
     group = select.args.get("group") or exp.Group()

@@ -52,11 +52,12 @@ class Result:
         columns = {name: Column(type_) for name, type_ in zip(names, self.types, strict=True)}
         self.shape = Shape(columns, tuple(names[place] for place in view.key or ()))
 
-    @property
-    def may_differ(self) -> bool:
+    def may_differ(self, has_key: bool) -> bool:
         """Whether computing it again may give rows that a reader can't match with those that it has."""
         is_inexact = any(each in types.FLOATS or types.is_nested(each) for each in self.types)
-        return self.view.breaks_ties or (self.view.has_groups and is_inexact and not self.shape.key)
+        return self.view.breaks_ties or (
+            self.view.depends_on_order and is_inexact and not (has_key and self.shape.key)
+        )
 
     def fields(self, prefix: str = "_r") -> str:
         """Types that Arrow would bend are fetched as text."""

@@ -43,6 +43,7 @@ class Request:
     cursor: str | None = None
     stdin: ReadOptions | None = None
     table: str | None = None  # for the rows of stdin that name none
+    explain: bool = False
 
 
 def run_watch(request: Request, sink: Sink, say: Say) -> None:
@@ -160,7 +161,7 @@ class _Run:
         self._next_tick = time.monotonic() + _TICK_SECONDS + cost if ticks else float("inf")
 
     def _finish_step(self) -> None:
-        self._tell_of_recomputing()
+        self._tell_of_methods()
         self._engine.send_owed()
         seq = self._stdin.position if self._stdin else self._stored.seq if self._stored else 0
         if has_sent := self._sender.has_sent:
@@ -219,12 +220,17 @@ class _Run:
     def _problems(self) -> list[Failure]:
         return [group.problem for group in self._engine.groups if group.problem]
 
-    def _tell_of_recomputing(self) -> None:
-        for group in self._engine.groups:
-            if group.results and (reason := group.results[0].view.why_recomputed):
-                self._tell_once(
-                    (group.title, reason), f"{group.title} is recomputed after each change, because {reason}."
-                )
+    def _tell_of_methods(self) -> None:
+        for group in (each for each in self._engine.groups if each.results):
+            if reason := group.results[0].view.why_recomputed:
+                message = f"{group.title} is recomputed after each change, because {reason}."
+            elif self._request.explain:
+                count = len(group.results)
+                evaluations = f"{count:,} evaluation{'s' * (count > 1)}"
+                message = f"{group.title} is kept up to date from the changes, in {evaluations}."
+            else:
+                continue
+            self._tell_once(message, message)
 
     def _tell_once(self, subject: object, message: str, remedy: str | None = None) -> None:
         if subject not in self._told:

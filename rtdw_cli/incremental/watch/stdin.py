@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from rtdw_cli.errors import BadData, Failure, TryAgain
+from rtdw_cli.incremental.watch.arrivals import Arrivals
 from rtdw_cli.incremental.watch.piped import PipedTable
 from rtdw_cli.incremental.watch.reading import Wanted
 from rtdw_cli.sql.connection import Connection
@@ -45,7 +46,7 @@ class Stdin:
     def want(self, wanted: dict[str, Wanted]) -> None:
         self._wanted = wanted
         for name in self.tables.keys() & wanted.keys():
-            self.tables[name].want(wanted[name])
+            self.tables[name].arrivals.want(wanted[name])
 
     def wait(self, seconds: float) -> bool:
         """Wait for whole transactions, and tell whether any came in time."""
@@ -102,13 +103,13 @@ class Stdin:
             case Open():
                 self._open, self._is_unfinished = event, False
                 for table in self.tables.values():
-                    table.roll_back()
+                    table.arrivals.roll_back()
             case Declared():
-                if declared := self._table(event.table):
+                if declared := self._arrivals(event.table):
                     declared.declare(event.shape)
             case Truncate():
                 self._is_unfinished = True
-                if truncated := self._table(event.table or ""):
+                if truncated := self._arrivals(event.table or ""):
                     truncated.truncate()
             case Batch():
                 self._take_batch(event)
@@ -134,7 +135,7 @@ class Stdin:
             self._is_unfinished = True
             self._count += len(rows)
             self._line = max(self._line, int(rows.lines[-1]))
-            if table := self._table(rows.table):
+            if table := self._arrivals(rows.table):
                 table.add(rows)
         for line in sorted(batch.rejects)[: max(_SHOWN_REJECTS - self._rejected, 0)]:
             reject = batch.rejects[line]
@@ -143,10 +144,10 @@ class Stdin:
 
     def _commit(self) -> None:
         for table in self.tables.values():
-            table.commit()
+            table.arrivals.commit()
         self._has_news, self._is_unfinished, self.position = True, False, self._line
 
-    def _table(self, name: str) -> PipedTable | None:
+    def _arrivals(self, name: str) -> Arrivals | None:
         label = name.lower()
         if label not in self._wanted and label not in self.tables:
             self.unread.add(label)
@@ -156,7 +157,7 @@ class Stdin:
             self.tables[label] = PipedTable(self._connection, name, self._wanted[label])
         if (other := self.tables[label].name) != name:
             raise BadData(f"stdin has the tables {other} and {name}, which SQL can't tell apart.")
-        return self.tables[label]
+        return self.tables[label].arrivals
 
 
 def _remedy(reject: Reject) -> str | None:

@@ -4,17 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rtdw_cli.incremental.watch.reading import Wanted
-from rtdw_cli.incremental.watch.tables import Changes, Held, Source, netted, new_name, store
+from rtdw_cli.incremental.watch.tables import Held, Source, by_key, new_name, store, store_netted
 from rtdw_cli.sql.connection import Connection
-from rtdw_cli.sql.quoting import identifier
+from rtdw_cli.sql.quoting import identifier, union
 from rtdw_cli.stream.shape import distinct_names
 from rtdw_cli.warehouse.changes import ChangeLog
+from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.records import BASE, DELTA, REALTIME, Frozen, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
-from rtdw_cli.warehouse.views import TableViews, create_views
+from rtdw_cli.warehouse.views import TableViews, create_views, typed
 
-_LARGEST_PREFETCH = 5_000_000  # rows; a larger table is read from its files whenever its present is needed
+_LARGEST_PREFETCH = 20_000_000  # values; a larger table is read from its files when it is needed
 
 
 class StoredTable:
@@ -24,8 +25,9 @@ class StoredTable:
         self._connection, self._snapshot, self._name, self._seq = connection, snapshot, name, seq
         self._held: Held | None = None
         self._image: str | None = None
-        self._changes = new_name("changes")
+        self._changes, self._log = new_name("changes"), new_name("log")
         table = snapshot.tables[name]
+        self._eras = len(table.keys)
         columns, key = _outline(table, wanted)
         # A query with no columns, such as count(*), still needs rows.
         self._fields = [identifier(label) for label in columns] or ["_watch_row"]
@@ -35,7 +37,7 @@ class StoredTable:
     def prefetch(self) -> None:
         files = self._snapshot.segments[self._name]
         rows = sum(segment.rows for segment in files if segment.kind in (BASE, DELTA, REALTIME))
-        if self._held is None and rows <= _LARGEST_PREFETCH:
+        if self._held is None and rows * len(self._fields) <= _LARGEST_PREFETCH:
             self._held = Held(self._connection, f"FROM {self._present()}")
 
     def fits(self, table: Table, wanted: Wanted) -> bool:
@@ -48,24 +50,46 @@ class StoredTable:
         self.source.changes, self.source.has_moved = None, min(table.last_seq, seq) > after
         if not self.source.has_moved:
             return
-        labels = [column.label for column in table.live_columns]
-        in_log = dict(zip(labels, distinct_names(labels, ["_weight", "_seq", "_ord", "_ts"]), strict=True))
-        fields = [f"{identifier(in_log[label])} AS {identifier(label)}" for label in self.source.columns]
-        weighted = ChangeLog(self._connection, snapshot, self._name).weighted(after, seq)
-        narrow = f"(SELECT {', '.join(fields) or 'true AS _watch_row'}, _weight FROM {weighted})"
-        if not store(self._connection, self._changes, netted(narrow)):
-            return
-        retracts = self._connection.execute(f"SELECT min(_weight) < 0 FROM {self._changes}").fetchall()[0][0]
-        self.source.changes = Changes(self._changes, retracts)
-        if self._held is not None:
+        is_recent = table.swept_seq <= after and len(table.keys) == self._eras
+        if self._held is not None and table.key_columns and is_recent:
+            narrow = self._against_held(table, after, self._held)
+        else:
+            narrow = self._from_files(ChangeLog(self._connection, snapshot, self._name), after)
+        self._eras = len(table.keys)
+        self.source.changes = store_netted(self._connection, self._changes, narrow)
+        if self._held is not None and self.source.changes is not None:
             self._held.apply(
                 self.source.changes, self._fields, [identifier(name) for name in self.source.key]
             )
+        if self._held is not None and self._held.count * len(self._fields) > 2 * _LARGEST_PREFETCH:
+            self._held.drop()
+            self._held = None
 
     def drop(self) -> None:
-        self._connection.execute(f"DROP TABLE IF EXISTS {self._changes}")
+        self._connection.execute(f"DROP TABLE IF EXISTS {self._changes}; DROP TABLE IF EXISTS {self._log}")
         if self._held is not None:
             self._held.drop()
+
+    def _from_files(self, log: ChangeLog, after: int) -> str:
+        labels = [column.label for column in log.table.live_columns]
+        in_log = dict(zip(labels, distinct_names(labels, ["_weight", "_seq", "_ord", "_ts"]), strict=True))
+        fields = [f"{identifier(in_log[label])} AS {identifier(label)}" for label in self.source.columns]
+        listed = ", ".join(fields) or "true AS _watch_row"
+        return f"(SELECT {listed}, _weight FROM {log.weighted(after, self._seq)})"
+
+    def _against_held(self, table: Table, after: int, held: Held) -> str:
+        """The same, several times sooner: the old rows are at hand, so only the latest files are read."""
+        kept = (column for column in table.live_columns if column.label in self.source.columns)
+        fields = ", ".join(f"{typed(column)} AS {identifier(column.label)}" for column in kept)
+        era = Era.all(self._connection, table, self._snapshot.files(self._name))[-1]
+        logged = f"{era.log(after)} WHERE _seq <= {self._seq}"
+        store(
+            self._connection,
+            self._log,
+            f"SELECT {fields}, _ord AS _watch_ord, _deleted AS _watch_deleted FROM {logged}",
+        )
+        key = [identifier(name) for name in self.source.key]
+        return union(by_key(held.name, self._log, self._fields, key, "_watch_ord", "_watch_deleted"))
 
     def _present(self) -> str:
         if self._held is not None:

@@ -29,6 +29,7 @@ class Source:
     key: tuple[str, ...]
     present: Callable[[], str]  # a relation, this step's changes included
     lineage: str | None  # the same whenever these rows are read again; None if they can't be
+    depends_on_order: bool = False  # of the rows that were aggregated, as a sum of floats does
     changes: Changes | None = None  # of this step
     has_moved: bool = False  # in this step, if only in its history
 
@@ -54,6 +55,30 @@ def netted(relation: str) -> str:
         f"FROM (SELECT * EXCLUDE (_weight), sum(_weight)::BIGINT AS _weight FROM {relation} GROUP BY ALL)"
         " WHERE _weight <> 0"
     )
+
+
+def store_netted(connection: Connection, name: str, relation: str) -> Changes | None:
+    """Make weighted rows a temporary table, unless they all cancel."""
+    if not store(connection, name, netted(relation)):
+        return None
+    return Changes(name, connection.execute(f"SELECT min(_weight) < 0 FROM {name}").fetchall()[0][0])
+
+
+def by_key(
+    rows: str,
+    log: str,
+    columns: Sequence[str],
+    key: Sequence[str],
+    order: str = "_ord",
+    deleted: str = "_deleted",
+) -> list[str]:
+    """The SELECTs of the weighted rows that a log of puts and deletes makes of a table's rows."""
+    fields, keys = ", ".join(columns), ", ".join(key)
+    latest = f"SELECT max({order}) FROM {log} GROUP BY {keys}"
+    return [
+        f"SELECT {fields}, -1 AS _weight FROM {rows} SEMI JOIN {log} USING ({keys})",
+        f"SELECT {fields}, 1 FROM {log} WHERE NOT {deleted} AND {order} IN ({latest})",
+    ]
 
 
 class Held:

@@ -45,7 +45,7 @@ class Setting:
 
 class View(ABC):
     key: tuple[int, ...] | None = None  # the places of its columns; () for one row, None for a bag
-    has_groups = True  # so that its values may depend on the order of rows
+    has_groups = True
     reads_clock = False
     is_repeatable = True  # the same rows give the same result
     breaks_ties = False
@@ -53,6 +53,9 @@ class View(ABC):
 
     def __init__(self, setting: Setting) -> None:
         self.names, self.headings, self.sources = setting.names, setting.headings, setting.sources
+        self.depends_on_order = self.has_groups or any(
+            each.depends_on_order for each in self.sources.values()
+        )
         self._connection, self._clock = setting.connection, setting.clock
         self._tables: list[str] = []
         self._netted = self._own("netted")
@@ -174,7 +177,7 @@ class Grouped(Filtered):
                 for (name, type_), text in zip(self._shown.state_columns.items(), texts, strict=True)
             }
             keys = ", ".join(f"{key.sql} AS {key.name}" for key in plan.keys)
-            everyone = f"(SELECT {keys} FROM {constants} AS {CONSTANTS})"
+            everyone = f"(SELECT DISTINCT {keys} FROM {constants} AS {CONSTANTS})"
             first = self._filled(f"{everyone} LEFT JOIN {first} USING ({', '.join(plan.key_names)})")
         self._state = Held(self._connection, f"FROM {first}")
         self._tables.append(self._state.name)
