@@ -77,8 +77,24 @@ def test_a_column_first_seen_late_is_null_until_then(rtdw):
     ]
 
 
+def test_what_comes_after_many_plain_rows_is_not_overlooked(rtdw):
+    late = [
+        {"id": -1, "note": "a", "new": [1]},
+        {"_op": "update", "id": -2, "note": "b", "_before": {"id": -1, "note": "a", "new": [1]}},
+        {"id": -3, "_ts": "2027-01-02T09:00:00Z"},
+    ]
+    lines = [*PADDING * 5, *late]
+    first, update, _ = transform(rtdw, "select *, -id as n from stdin where id < 0", lines)
+    assert (first, update["_before"]) == (late[0] | {"n": 1}, late[0] | {"n": 1})
+    assert transform(rtdw, "select -id as n from stdin where id < 0", lines) == [
+        {"n": 1},
+        {"_op": "update", "n": 2, "_before": {"n": 1}},
+        {"_ts": "2027-01-02T09:00:00Z", "n": 3},
+    ]
+
+
 def test_a_column_of_nothing_but_nulls_suits_any_function(rtdw):
-    sql = "select hour(a) as h, round(b) + year(c) as n, a + interval 1 day as d from stdin where day(e) is null"
+    sql = "select hour(a) h, round(b) + year(c) n, a + interval 1 day d from stdin where day(e) is null"
     assert transform(rtdw, sql, [dict.fromkeys("abce")]) == [dict.fromkeys("hnd")]
 
 

@@ -45,7 +45,7 @@ class Block:
         runs = []
         for table, places in routed.rows.items():
             if scanner := scanner_for(table):
-                for part in np.split(places, np.unique(np.searchsorted(places, sorted(routed.controls)))):
+                for part in np.split(places, sorted({*np.searchsorted(places, list(routed.controls))})):
                     if len(part):
                         lines = routed.pick(part)
                         runs.append(Run(table, part, lines, scanner.scan(lines), scanner))
@@ -65,7 +65,7 @@ class Block:
             bad = np.fromiter(transformed.changes.bad, np.int64)
             for speller, effect in transformed.effects:
                 for rows, lines in speller.lines(transformed.changes, effect):
-                    good = ~np.isin(rows, bad)
+                    good = ~np.isin(rows, bad, kind="table")
                     parts.append((places[rows[good]], lines if good.all() else lines.filter(good)))
         if self.ends_early:  # so the loader must find it cut too, though not see what the line held
             parts.append((np.array([len(self.routed.lines)]), pa.array(["{"])))

@@ -53,7 +53,11 @@ def keyed_effects(plan: Plan, changes: Changes, is_new: Mask) -> Iterator[Effect
 def bag_effects(plan: Plan, changes: Changes, may_have_key: bool) -> Iterator[Effect]:
     """`may_have_key`: nothing has said that there is none, and the loader may know of one."""
     is_update, is_delete = changes.ops == UPDATE, changes.ops == DELETE
-    if (is_update | is_delete).any() and not may_have_key and not plan.is_repeatable:
+    if not (is_update | is_delete).any():
+        for result, unchanged in _puts(plan, changes, changes.good(~is_delete)):
+            yield Effect(result, None, (), unchanged)
+        return
+    if not may_have_key and not plan.is_repeatable:
         reason = f"{plan.rule.place} uses the clock or chance, so with no key it can't find the row to change"
         changes.reject(np.flatnonzero(is_update | is_delete), reason)
     has_old = is_update & changes.has_old
@@ -64,12 +68,14 @@ def bag_effects(plan: Plan, changes: Changes, may_have_key: bool) -> Iterator[Ef
     kept = np.concatenate([result.rows for result, _ in puts] or [np.empty(0, np.int64)])
     for result in _removals(plan, changes, changes.new, changes.good(is_delete), may_have_key):
         yield Effect(result, DELETE)
-    if len(gone := np.setdiff1d(changes.good(is_update & ~has_old), kept)):
+    if len(gone := _except(changes.good(is_update & ~has_old), kept)):
         yield Effect(_unfiltered(plan, changes, changes.new, gone), DELETE)
     olds = _removals(plan, changes, changes.old, changes.good(has_old), may_have_key)
     # An update stays one only if it is still of one row to one row.
-    paired = np.intersect1d(_once(kept), _once(np.concatenate([old.rows for old in olds])))
-    unpaired = np.setdiff1d(np.flatnonzero(has_old), paired)
+    paired = np.intersect1d(
+        _once(kept), _once(np.concatenate([old.rows for old in olds])), assume_unique=True
+    )
+    unpaired = _except(np.flatnonzero(has_old), paired)
     for result in olds:
         yield Effect(result.without(paired), DELETE)
     for result, unchanged in puts:
@@ -104,7 +110,7 @@ def _old_rows(plan: Plan, changes: Changes, image: Image, rows: Indices) -> tupl
         return ()
     entire = evaluate(plan, image, rows[image.has_more_than(changes.key)[rows]], plan.outputs)
     entire = entire.without(entire.multiplied)
-    return entire, _keys(plan, changes, image, np.setdiff1d(rows, entire.rows))
+    return entire, _keys(plan, changes, image, _except(rows, entire.rows))
 
 
 def _removals(plan: Plan, changes: Changes, image: Image, rows: Indices, may_have_key: bool) -> list[Result]:
@@ -115,7 +121,7 @@ def _removals(plan: Plan, changes: Changes, image: Image, rows: Indices, may_hav
         if doubtful:
             sent = map(msgspec.json.decode, changes.lines.take(rows).to_pylist())
             partial = rows[[not (line.get("_before") or line).keys() >= set(doubtful) for line in sent]]
-    whole = _surely(plan, changes, image, np.setdiff1d(rows, partial), plan.outputs)
+    whole = _surely(plan, changes, image, _except(rows, partial), plan.outputs)
     return [whole, _unfiltered(plan, changes, image, partial)]
 
 
@@ -153,3 +159,7 @@ def _once(rows: Indices) -> Indices:
     if not len(rows):
         return rows
     return np.flatnonzero(np.bincount(rows) == 1)
+
+
+def _except(rows: Indices, others: Indices) -> Indices:
+    return rows[~np.isin(rows, others, kind="table")]

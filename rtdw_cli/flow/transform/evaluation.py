@@ -41,10 +41,10 @@ class Result:
         return repeated
 
     def among(self, rows: Indices) -> "Result":
-        return self._at(np.isin(self.rows, rows))
+        return self._at(np.isin(self.rows, rows, kind="table"))
 
     def without(self, rows: Indices) -> "Result":
-        return self._at(~np.isin(self.rows, rows)) if len(rows) else self
+        return self._at(~np.isin(self.rows, rows, kind="table")) if len(rows) else self
 
     def _at(self, keep: np.ndarray) -> "Result":
         computed = {name: array.filter(keep) for name, array in self.computed.items()}

@@ -22,6 +22,12 @@ def take(array: pa.Array, rows: Indices) -> pa.Array:
     return array if is_all else array.take(rows)
 
 
+def is_plain_inserts(scan: Scan) -> bool:
+    ops = scan.columns.get("_op")
+    has_other_ops = ops is not None and mask(pc.not_equal(ops.text, OPS[INSERT])).any()
+    return not has_other_ops and scan.has_before is None and scan.unchanged is None
+
+
 @dataclass
 class Image:
     """One side of the changes. Only the columns that SQL reads are given a type."""

@@ -114,6 +114,8 @@ class Transformer:
         self._first_line = 1
 
     def scanner_for(self, name: str | None) -> Scanner | None:
+        if name in self._tables:
+            return self._tables[name].scanner
         return self._scanners[name] if self._label(name) else None
 
     def take(self, block: Block) -> None:

@@ -67,6 +67,17 @@ class Plan:
         return self.filter_reads.union(self.scope.join_reads, *computed)
 
     @cached_property
+    def needs(self) -> frozenset[str] | None:
+        """The columns to parse, or None for all. A rule that `extends` needs the others only for old rows."""
+        if self.unseen or self.scope.stars > self.extends:
+            return None
+        outputs = self.outputs[len(self._types) :] if self.extends else self.outputs
+        # New names too, since a column that took one would clash with it, or hide its alias.
+        return self.reads.union(
+            self._source_key, (each.name for each in outputs), *(e.reads for e in outputs)
+        )
+
+    @cached_property
     def is_repeatable(self) -> bool:
         """Whether the same row always gives the same result."""
         select = self.rule.select
@@ -117,7 +128,7 @@ class Plan:
         self._check_names()
 
     def _type_nulls(self, expressions: list[Node]) -> None:
-        """A column of nothing but nulls has no type, and DuckDB can't choose an hour() for it. Any will do."""
+        """A column of only nulls has no type, so DuckDB can't choose an hour() for it. Any will do."""
         for expression in expressions:
             names = sorted(
                 name for name in self.scope.reads(expression) if self._types[name] == types.UNKNOWN
@@ -168,7 +179,7 @@ class Plan:
         candidates = [each for each in self.outputs if self._tells_apart(self._expressions[each.name], name)]
         if not candidates:
             raise self.rule.refusal(
-                f"{name} is the key of {self.rule.table}, and without it no update or delete could find its row.",
+                f"{name} is the key of {self.rule.table}; without it no change could find its row.",
                 f"Select {name}. It may be renamed, cast to text, or hidden by mask({name}).",
             )
         return min(candidates, key=lambda each: (each.name != name, not each.copies))

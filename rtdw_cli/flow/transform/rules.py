@@ -136,7 +136,7 @@ def _needs_other_rows(connection: Connection, select: Node, first: Node, joins: 
     expressions = [select["select_list"], select["where_clause"]]
     if any(node.get("class") == "WINDOW" for node in syntax.walk(expressions, subqueries=False)):
         yield "a window function"
-    if called := syntax.functions(expressions, subqueries=False):
+    if called := {name for name in syntax.functions(expressions, subqueries=False) if name.isidentifier()}:
         listed = "SELECT DISTINCT function_name FROM duckdb_functions() WHERE function_type = 'aggregate'"
         for name in sorted(called.intersection(name for (name,) in connection.execute(listed).fetchall())):
             yield f"the aggregate {name.removesuffix('_star')}()"

@@ -43,6 +43,7 @@ class Scope:
         self.join_reads: frozenset[str] = frozenset()
         self.filters = bool(rule.select["where_clause"])
         self.join_sql = ""
+        self.stars = 0  # how often the rule takes whatever columns there are
         self._with = self._spell(cte_map=rule.select["cte_map"]).removesuffix("SELECT 1")
         for number, join in enumerate(self._joins):
             self._join(join, number)
@@ -91,6 +92,7 @@ class Scope:
                 if name in self._aliases:
                     return self._aliases[name] | {"alias": tree.get("alias", "")}
                 if name == self.alias.lower():
+                    self.stars += 1
                     members = (f"{literal(each)}: {identifier(label)}" for each, label in self.labels.items())
                     return syntax.parse_expression(self._connection, f"{{{', '.join(members)}}}")
         return {field: self.resolve(child, bound) for field, child in tree.items()}
@@ -146,6 +148,7 @@ class Scope:
 
     def _star(self, star: Node) -> list[tuple[str, Node]]:
         relation = star["relation_name"].lower()
+        self.stars += relation in ("", self.alias.lower())
         found = [(self.alias, name, label) for name, label in self.labels.items()]
         found += [
             (each.alias, name, name)
@@ -178,6 +181,7 @@ class Scope:
 
     def _columns(self, item: Node, star: Node) -> list[tuple[str, Node]]:
         """COLUMNS(...), which repeats its expression for each column that it matches."""
+        self.stars += 1
         labels, names = (
             self._connection.sql(self.query([sql])).columns
             for sql in (

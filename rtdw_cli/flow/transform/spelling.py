@@ -12,10 +12,12 @@ from rtdw_cli.flow.transform.evaluation import Result
 from rtdw_cli.flow.transform.images import Changes, cells_at, take
 from rtdw_cli.flow.transform.plan import Output
 from rtdw_cli.stream import types
-from rtdw_cli.stream.arrays import Indices, mask, offsets_of, spread
+from rtdw_cli.stream.arrays import Indices, mask, offsets_of, spread, strings
 from rtdw_cli.stream.cells import STRING, Cells
 from rtdw_cli.stream.events import OPS
 from rtdw_cli.stream.spelling import Piece, as_text, concatenate, json_pieces, quoted
+
+_ENDS_A_VALUE = ~np.isin(np.arange(256), list(b"{ \t\r"))
 
 
 @dataclass(frozen=True)
@@ -39,14 +41,17 @@ class Speller:
         return [*parts, (result.rows, self._whole(changes, effect, result))] if len(result.rows) else parts
 
     def _extended(self, changes: Changes, result: Result) -> pa.StringArray:
-        lines = take(changes.lines, result.rows)
+        lines, rows = changes.lines, result.rows
         if not (added := self._members(result, result.outputs[self.copied :])):
-            return lines
-        data, ends = np.frombuffer(lines.buffers()[2], np.uint8), offsets_of(lines)[1:]
-        if (data[ends - 2] == ord("}")).all() and not np.isin(data[ends - 3], list(b"{ \t\r")).any():
-            return concatenate(
-                [pc.binary_slice(lines.view(pa.binary()), 0, -2).view(pa.string()), *added, "}\n"]
-            )
+            return take(lines, rows)
+        data, offsets = np.frombuffer(lines.buffers()[2], np.uint8), offsets_of(lines)
+        braces = offsets[1:][rows] - 2
+        if (data[braces] == ord("}")).all() and _ENDS_A_VALUE[data[braces - 1]].all():
+            # Seen as alternate bodies and ends, the lines lose their ends in the copy that picks them.
+            cuts = np.repeat(offsets, 2)[1:]
+            cuts[1::2] -= 2
+            return concatenate([strings(data, cuts).take(2 * rows), *added, "}\n"])
+        lines = take(lines, rows)
         members = pc.replace_substring_regex(lines, r"^\s*\{\s*(.*?)\s*\}\s*$", r"\1")
         return _objects(
             [pc.if_else(pc.equal(members, ""), "", concatenate([",", members])), *added], len(lines), "\n"

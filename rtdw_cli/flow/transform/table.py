@@ -8,14 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from rtdw_cli.errors import UsageError
+from rtdw_cli.errors import BadData, UsageError
 from rtdw_cli.flow.transform.effects import Effect, bag_effects, keyed_effects
-from rtdw_cli.flow.transform.images import Changes, cells_at
+from rtdw_cli.flow.transform.images import Changes, cells_at, is_plain_inserts
 from rtdw_cli.flow.transform.plan import Plan
 from rtdw_cli.flow.transform.rules import Rule
 from rtdw_cli.flow.transform.spelling import Speller
 from rtdw_cli.sql.connection import Connection
+from rtdw_cli.stream import types
 from rtdw_cli.stream.arrays import Mask, arrow_type, mask
 from rtdw_cli.stream.cells import Scan, scan_exactly
 from rtdw_cli.stream.events import ForeignKey, Schema
@@ -41,6 +43,8 @@ class RuledTable:
         """`name` is None for rows that have no `_table`, and `label` is what the rules call the table."""
         self.name, self.rules, self._label = name, rules, label
         self.has_rows = False
+        self.scanner = self._wide_scanner = Scanner()
+        self._only_inserts = True
         self._connection = connection
         self._forced = {column.removeprefix(f"{label}."): type_ for column, type_ in options.types.items()}
         self._reader = TableReader(label, Shape({}, options.key or ()), self._forced)
@@ -94,21 +98,25 @@ class RuledTable:
 
     def transform(self, lines: pa.StringArray, scan: Scan, scanner: Scanner, is_new: Mask) -> Transformed:
         self.has_rows = True
-        self._add_columns([name for name in (*scan.columns, *scan.before) if name not in RESERVED])
-        if len(self._reader.shape.columns) > MAX_COLUMNS:
-            raise UsageError(
-                f"{self._label} has more than the {MAX_COLUMNS:,} columns that a table can have."
-            )
-        self._note_kinds(scan)
-        read = self._read_columns()
-        columns = self._reader.shape.columns
+        self._only_inserts &= is_plain_inserts(scan)
+        needs = self._needs() if scanner.only is not None else None
+        if scanner.only is not None and (needs is None or not needs <= scanner.only):
+            scan = self._wide_scanner.scan(lines)
+        self._note_columns(scan)
+        if scanner.only is not None and self._needs() != needs:
+            self._note_columns(scan := self._wide_scanner.scan(lines))
+        read, columns = self._read_columns(), self._reader.shape.columns
         doubtful = {
-            name for name in self._reader.needs_spelling(scan) if name in read or columns[name].declared
+            name
+            for name in self._reader.needs_spelling(scan)
+            if name in read or (columns[name].declared and not types.is_number(columns[name].type))
         }
         changes = Changes(lines, scan_exactly(lines) if doubtful else scan, self._reader.shape.key)
         self._give_types(changes, read)
+        if (needs := self._needs()) != self.scanner.only:
+            self.scanner = self._wide_scanner if needs is None else Scanner(needs)
         if spelled := {name for name in doubtful if not self._reader.takes_doubles(name)}:
-            scanner.keep_spelling(spelled)
+            self.scanner.keep_spelling(spelled)
         return Transformed(changes, list(self._effects(changes, is_new)))
 
     def finish(self) -> None:
@@ -131,12 +139,25 @@ class RuledTable:
             )
             yield from ((speller, effect) for effect in effects if len(effect.result.rows))
 
-    def _note_kinds(self, scan: Scan) -> None:
-        """Give each new column the type of its first value, which is enough to see what the rules read."""
+    def _needs(self) -> frozenset[str] | None:
+        """The columns to parse, or None for all."""
+        plans = self.plans()
+        if any(plan.needs is None or (plan.extends and not self._only_inserts) for plan in plans):
+            return None
+        return frozenset().union(*(plan.needs or () for plan in plans))
+
+    def _note_columns(self, scan: Scan) -> None:
+        """Give each new column a type, which is enough to see what the rules read."""
+        self._add_columns([name for name in (*scan.columns, *scan.before) if name not in RESERVED])
         columns = dict(self._reader.shape.columns)
+        if len(columns) > MAX_COLUMNS:
+            raise BadData(f"{self._label} has more than the {MAX_COLUMNS:,} columns that a table can have.")
         for name, cells in (*scan.columns.items(), *scan.before.items()):
             if columns.get(name) == UNSEEN:
-                columns[name], _ = fit(UNSEEN, cells_at(cells, np.flatnonzero(cells.kinds)[:1]))
+                telling = mask(cells.values.is_valid()).astype(np.int8)
+                if cells.values.type == pa.float64():  # a fraction saves reading the block again for it
+                    telling += mask(pc.not_equal(cells.values, pc.trunc(cells.values)))
+                columns[name], _ = fit(UNSEEN, cells_at(cells, telling.argmax(0, keepdims=True)))
         self._reader.shape = self._reader.shape._replace(columns=columns)
 
     def _read_columns(self) -> list[str]:
