@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from rtdw_cli.commands import file_options as reading
 from rtdw_cli.commands.runtime import (
     DEFAULT_WAREHOUSE,
     WarehouseOption,
@@ -16,12 +17,16 @@ from rtdw_cli.commands.runtime import (
 )
 from rtdw_cli.errors import UsageError
 from rtdw_cli.sources.selection import Selection
-from rtdw_cli.sources.source import CaptureOptions, open_source
+from rtdw_cli.sources.source import CaptureOptions, FileOptions, open_source
 
 app = new_app()
 
 SourceArgument = Annotated[
-    str, typer.Argument(metavar="SOURCE", help="postgres://USER@HOST/DATABASE or sqlite:///ABSOLUTE/PATH.")
+    str,
+    typer.Argument(
+        metavar="SOURCE",
+        help="postgres://USER@HOST/DATABASE, sqlite:///ABSOLUTE/PATH, a file, a glob, a folder or -.",
+    ),
 ]
 FollowOption = Annotated[bool, typer.Option("--follow", "-f", help="Keep sending changes as they happen.")]
 NameOption = Annotated[
@@ -72,9 +77,20 @@ def capture(
     check: CheckOption = False,
     resync: ResyncOption = None,
     drop: DropOption = False,
+    table: reading.TableOption = None,
+    key: reading.KeyOption = None,
+    type_: reading.TypeOption = None,
+    format_: reading.FormatOption = None,
+    encoding: reading.EncodingOption = None,
+    delimiter: reading.DelimiterOption = None,
+    skip: reading.SkipOption = None,
+    header: reading.HeaderOption = None,
+    null: reading.NullOption = None,
+    date_format: reading.DateFormatOption = None,
+    decimal_comma: reading.DecimalOption = None,
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
-    """Write a database's rows, and then its changes, as a stream.
+    """Write a database's rows, and then its changes, as a stream; or what is new in files.
 
     The first run sends a snapshot. Each later one goes on from the position that rtdw-load stored in
     the warehouse, so a pipeline can be killed and run again with nothing lost and nothing doubled.
@@ -87,15 +103,19 @@ def capture(
       rtdw-capture postgres://db/shop --columns users.id,users.city | rtdw-load
       rtdw-capture postgres://db/shop --resync orders | rtdw-load
       rtdw-capture postgres://db/shop --drop
+      rtdw-capture /var/log/app.log -f | rtdw-load
+      rtdw-capture 'drop/orders-*.csv' --table orders --key id | rtdw-load
     """
     if check and drop:
         raise UsageError("--check and --drop can't go together.")
     if drop and (follow or resync is not None):
         raise UsageError("--drop captures nothing, so it takes neither --follow nor --resync.")
     selection = Selection(names(tables), names(exclude) or (), names(columns) or ())
+    formats = reading.formats(format_, encoding, delimiter, skip, header, null, date_format, decimal_comma)
+    files = FileOptions(table, names(key), tuple(type_ or ()), formats)
     with progress("Copying") as report:
         options = CaptureOptions(
-            warehouse, name, follow, selection, names(resync), install_triggers, report, warn=say
+            warehouse, name, follow, selection, names(resync), install_triggers, report, warn=say, files=files
         )
         source = open_source(address, options)
         if check:

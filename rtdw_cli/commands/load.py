@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rtdw_cli.commands import file_options as reading
 from rtdw_cli.commands.runtime import (
     DEFAULT_WAREHOUSE,
     WarehouseOption,
@@ -28,20 +29,13 @@ app = new_app()
 def load(
     files: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[FILE]...", help="NDJSON, also gzip or zstd. Default: stdin."),
-    ] = None,
-    table: Annotated[
-        str | None, typer.Option(metavar="T", help="For rows with no _table. Default: the file's stem.")
-    ] = None,
-    key: Annotated[
-        str | None, typer.Option(metavar="A,B", help="The key of a new table. Without one it is a bag.")
-    ] = None,
-    type_: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--type", metavar="COL=TYPE", help="Declare the type of COL or TABLE.COL. May be repeated."
+        typer.Argument(
+            metavar="[FILE]...", help="NDJSON, JSON, CSV, TSV or Parquet, compressed or not. Default: stdin."
         ),
     ] = None,
+    table: reading.TableOption = None,
+    key: reading.KeyOption = None,
+    type_: reading.TypeOption = None,
     prefix: Annotated[
         str, typer.Option(metavar="P", help="Put this before every table's name.", show_default=False)
     ] = "",
@@ -54,9 +48,17 @@ def load(
     replay_rejects: Annotated[
         bool, typer.Option("--replay-rejects", help="Try the lines in rejects again.")
     ] = False,
+    format_: reading.FormatOption = None,
+    encoding: reading.EncodingOption = None,
+    delimiter: reading.DelimiterOption = None,
+    skip: reading.SkipOption = None,
+    header: reading.HeaderOption = None,
+    null: reading.NullOption = None,
+    date_format: reading.DateFormatOption = None,
+    decimal_comma: reading.DecimalOption = None,
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
-    """Load a stream or plain NDJSON into the real-time partition.
+    """Load a stream, or files, into the real-time partition.
 
     A stream from rtdw-capture is stored exactly once, in whole transactions. Plain input is applied each time
     it is sent: from a pipe as it arrives, from files all or nothing. Its bad lines are kept in the table
@@ -66,7 +68,8 @@ def load(
     Examples:
       rtdw-capture postgres://db/shop -f | rtdw-load
       rtdw-load orders.ndjson.gz --key id --type 'total=decimal(12,2)'
-      rtdw-load prices.ndjson --key sku --replace
+      rtdw-load prices.csv --key sku --replace
+      rtdw-load export.csv --encoding cp1252 --decimal-comma --date-format %d.%m.%Y
       rtdw-load --type total=text --replay-rejects
     """
     from rtdw_cli.stream.reader import ReadOptions
@@ -74,6 +77,7 @@ def load(
     from rtdw_cli.warehouse.inputs import load_inputs
 
     options = ReadOptions(names(key), parse_declarations(type_ or []), plain)
+    formats = reading.formats(format_, encoding, delimiter, skip, header, null, date_format, decimal_comma)
     if replay_rejects:
         if files or replace or prefix:
             raise UsageError("--replay-rejects reads the table rejects, not files, and takes no --prefix.")
@@ -82,12 +86,15 @@ def load(
     if not files or "-" in files:
         hint_if_typing()
     with progress("Loading") as report:
-        outcome = load_inputs(warehouse, files or ["-"], table, options, prefix, replace, _tell, report)
+        outcome = load_inputs(
+            warehouse, files or ["-"], table, options, formats, prefix, replace, _tell, report
+        )
     summarize(f"Loaded {outcome.changes:,} changes.")
     if outcome.rejected > 1:
         raise BadData(
             f"{outcome.rejected:,} lines are kept in rejects; the rest loaded.",
-            "To see them: rtdw-query 'from rejects'",
+            "To see them: rtdw-query 'from rejects'"
+            + ("" if outcome.changes or format_ else "\nIf the input is in another format: --format csv"),
         )
     if outcome.rejected:
         raise typer.Exit(BadData.status)

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from rtdw_cli.stream.events import Open
+from rtdw_cli.stream.shape import Column
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.records import SourceRecord
 
@@ -29,6 +30,11 @@ class Handshake:
         """The position and state of the last commit loaded. The source's log is needed from there on."""
         catalog = self._connect()
         return catalog.source(self.source) if catalog else SourceRecord(self.source)
+
+    def stored_columns(self, table: str) -> dict[str, Column]:
+        catalog = self._connect()
+        stored = catalog.table(table) if catalog else None
+        return stored.shape.columns if stored else {}
 
     def open_line(self, after: str | None, files: bool = False) -> Open:
         return Open(self.source, after, str(self._folder), self.warehouse_id, self._token, files)

@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import re
 import select
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from rtdw_cli.errors import UsageError
 from rtdw_cli.progress import Report, unreported
 from rtdw_cli.sources.selection import Selection
+from rtdw_cli.stream.formats import FormatOptions
 
 if TYPE_CHECKING:
     from rtdw_cli.stream.writer import Writer
@@ -21,6 +23,8 @@ _SOURCES = {
     "postgresql": ("rtdw_cli.sources.postgres", "PostgresSource"),
     "sqlite": ("rtdw_cli.sources.sqlite", "SqliteSource"),
 }
+_FILES = ("rtdw_cli.sources.files", "FileSource")  # for an address that is no URL
+_CREDENTIALS = re.compile(r":.*@|password=")  # a mistyped URL, which must not be echoed as a path
 
 
 class Warn(Protocol):
@@ -29,6 +33,14 @@ class Warn(Protocol):
 
 def _silent(message: str, remedy: str | None = None) -> None:
     """The default `Warn`."""
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    table: str | None = None
+    key: tuple[str, ...] | None = None
+    types: tuple[str, ...] = ()  # COLUMN=TYPE
+    formats: FormatOptions = field(default_factory=FormatOptions)
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,7 @@ class CaptureOptions:
     install_triggers: bool = False
     report: Report = unreported
     warn: Warn = _silent
+    files: FileOptions = field(default_factory=FileOptions)
 
 
 class Problem(NamedTuple):
@@ -63,13 +76,18 @@ class Source(Protocol):
 
 def open_source(address: str, options: CaptureOptions) -> Source:
     scheme, separator, _ = address.partition("://")
-    if not separator or scheme.lower() not in _SOURCES:
+    is_url = bool(separator) or (bool(_CREDENTIALS.search(address)) and not Path(address).exists())
+    if is_url and scheme.lower() not in _SOURCES:
         # The address itself is not shown, since it may hold a password.
         raise UsageError(
             "SOURCE is not an address that rtdw knows.",
-            "Give postgres://USER@HOST/DATABASE or sqlite:///ABSOLUTE/PATH.",
+            "Give postgres://USER@HOST/DATABASE, sqlite:///ABSOLUTE/PATH, or the path of a file.",
         )
-    module, name = _SOURCES[scheme.lower()]
+    if is_url and options.files != FileOptions():
+        raise UsageError(
+            "--table, --key, --type and the options of formats are for files.", "To choose tables: --tables"
+        )
+    module, name = _SOURCES[scheme.lower()] if is_url else _FILES
     create: Callable[[str, CaptureOptions], Source] = getattr(importlib.import_module(module), name)
     return create(address, options)
 

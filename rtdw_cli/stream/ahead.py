@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
+B = TypeVar("B")
 T = TypeVar("T")
 
 _WORKERS = min(os.cpu_count() or 1, 4)
@@ -15,7 +16,7 @@ _WORKERS = min(os.cpu_count() or 1, 4)
 class Ahead(Generic[T]):
     """The results of `work` on each block, in order. Only a few are held at a time."""
 
-    def __init__(self, blocks: Iterable[bytes], work: Callable[[bytes], T]) -> None:
+    def __init__(self, blocks: Iterable[B], work: Callable[[B], T]) -> None:
         self._started: queue.Queue[Future[T] | BaseException | None] = queue.Queue(_WORKERS)
         threading.Thread(target=self._start_all, args=(blocks, work), daemon=True).start()
 
@@ -30,7 +31,7 @@ class Ahead(Generic[T]):
         """Whether nothing more has arrived yet."""
         return self._started.empty()
 
-    def _start_all(self, blocks: Iterable[bytes], work: Callable[[bytes], T]) -> None:
+    def _start_all(self, blocks: Iterable[B], work: Callable[[B], T]) -> None:
         try:
             with ThreadPoolExecutor(_WORKERS) as workers:
                 for block in blocks:

@@ -3,22 +3,32 @@
 import codecs
 import contextlib
 import fcntl
+import io
+import lzma
 import os
+import re
 import select
 import stat
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePath
 
 import pyarrow as pa
 
 from rtdw_cli.errors import BadData, Failure
 from rtdw_cli.progress import Report, unreported
+from rtdw_cli.stream.formats import original_path
 
 BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 256 << 20
 STDIN = "-"
 _PIPE_BYTES = 1 << 20
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5": "zstd"}
+_CODECS = {
+    "gzip": rb"\x1f\x8b",
+    "zstd": rb"\x28\xb5",
+    "bz2": rb"BZh\d(?:1AY|\x17r)",
+    "xz": rb"\xfd7zXZ",
+    "lz4": rb"\x04\x22\x4d\x18",
+}
 
 
 def widen_pipe(descriptor: int) -> None:
@@ -27,21 +37,33 @@ def widen_pipe(descriptor: int) -> None:
         fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
 
-class Input:
-    """A file or standard input, which may be gzip or zstd."""
+def codec_of(head: bytes) -> str | None:
+    return next((codec for codec, magic in _CODECS.items() if re.match(magic, head)), None)
 
-    def __init__(self, path: str, report: Report = unreported) -> None:
+
+def is_transcoded(encoding: str | None) -> bool:
+    return encoding is not None and codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig")
+
+
+class Input:
+    """A file or standard input, which may be compressed."""
+
+    def __init__(self, path: str, report: Report = unreported, descriptor: int | None = None) -> None:
+        """A `descriptor` is the file, open already and perhaps still being written. It is left open."""
         self.name = "stdin" if path == STDIN else path
-        self.stem = None if path == STDIN else _stem(path)
+        self.stem = None if path == STDIN else PurePath(original_path(path)).stem
         self._report = report
+        self._may_grow = descriptor is not None
+        self._codec: str | None = None
+        opened = 0 if path == STDIN else path if descriptor is None else descriptor
         try:
-            self._file = open(0 if path == STDIN else path, "rb", buffering=0, closefd=path != STDIN)  # noqa: SIM115
+            self._file = open(opened, "rb", buffering=0, closefd=isinstance(opened, str))  # noqa: SIM115
         except OSError as error:
             raise Failure(f"{path}: {error.strerror}.") from None
         status = os.fstat(self._file.fileno())
         self.is_file = stat.S_ISREG(status.st_mode)
         self._size = status.st_size if self.is_file else None
-        self._done = 0
+        self._done = self._file.tell() if self.is_file else 0
         self._unread = b""
         self.closed = False
         widen_pipe(self._file.fileno())
@@ -64,38 +86,78 @@ class Input:
     def close(self) -> None:
         self._file.close()
 
+    def seekable(self) -> io.FileIO | None:
+        """The file itself, if its first chunk has shown it to be a plain one."""
+        return self._file if self.is_file and not self._codec else None
+
     def blocks(self) -> Iterator[bytes]:
         """Each block ends with a line end, but for the last if the input doesn't."""
-        started: list[bytes | memoryview] = []
-        for number, data in enumerate(self._decompressed()):
-            if number == 0:
-                data = data.removeprefix(codecs.BOM_UTF8)
-            end = data.rfind(b"\n") + 1
-            if end:
-                yield b"".join([*started, memoryview(data)[:end]])
-                started = []
-            started.append(data[end:])
-            if not end and sum(map(len, started)) > MAX_LINE_BYTES:
-                raise BadData(
-                    f"{self.name}: a line is longer than the limit of {MAX_LINE_BYTES >> 20} MB.",
-                    "The input must have one JSON object a line.",
-                )
-        if rest := b"".join(started):
-            yield rest
+        lines = whole_records(self.chunks(), self.name, lambda data: data.rfind(b"\n") + 1)
+        for number, (block, _) in enumerate(lines):
+            if block := block if number else block.removeprefix(codecs.BOM_UTF8):
+                yield block
+
+    def chunks(self, encoding: str | None = None) -> Iterator[bytes]:
+        """The content as it arrives, decompressed and in UTF-8."""
+        if not encoding or not is_transcoded(encoding):
+            yield from self._decompressed()
+            return
+        decoder = codecs.getincrementaldecoder(encoding)()
+        try:
+            for data in self._decompressed():
+                if text := decoder.decode(data):
+                    yield text.encode()
+            decoder.decode(b"", final=not self._may_grow)
+        except UnicodeError as error:
+            raise BadData(
+                f"{self.name} is not {encoding} ({error}).", "Name another: --encoding NAME"
+            ) from None
 
     def _decompressed(self) -> Iterator[bytes]:
         with self._file:
+            is_start = not self._done
             self._unread = self.read(BLOCK_BYTES)
-            codec = _CODECS.get(self._unread[:2])
-            source = pa.CompressedInputStream(pa.PythonFile(self, "r"), codec) if codec else self
+            codec = self._codec = codec_of(self._unread) if is_start else None
+            read = self.read
+            if codec == "xz":
+                read = lzma.LZMAFile(self).read  # type: ignore[arg-type]  # noqa: SIM115
+            elif codec:
+                read = pa.CompressedInputStream(pa.PythonFile(self, "r"), codec).read
             try:
-                yield from iter(lambda: source.read(BLOCK_BYTES), b"")
-            except OSError as error:
-                if error.errno:
+                yield from iter(lambda: read(BLOCK_BYTES), b"")
+            except (OSError, EOFError, lzma.LZMAError) as error:
+                if getattr(error, "errno", None):
                     raise
                 raise BadData(f"{self.name}: the {codec} data is cut short or damaged ({error}).") from None
 
 
-def _stem(path: str) -> str:
-    name = Path(path)
-    return (name.with_suffix("") if name.suffix.lower() in (".gz", ".zst", ".zstd") else name).stem
+def whole_records(
+    chunks: Iterable[bytes], name: str, records_end: Callable[[bytes], int], longest: int = MAX_LINE_BYTES
+) -> Iterator[tuple[bytes, bool]]:
+    """Blocks of whole records, each with True. Whatever follows the last record's end comes with False."""
+    started: list[bytes] = []
+    held = tried = 0
+    for chunk in chunks:
+        started.append(chunk)
+        held += len(chunk)
+        # A very long record is not searched again for every chunk of it.
+        if (
+            held < 2 * BLOCK_BYTES
+            or held >= min(tried * 2, longest)
+            or (len(chunk) < _PIPE_BYTES and b"\n" in chunk)
+        ):
+            data = b"".join(started)
+            if end := records_end(data):
+                yield data[:end], True
+            held = tried = len(data) - end
+            started = [data[end:]] if held else []
+        if held > longest:
+            raise BadData(
+                f"{name}: a line is longer than the limit of {longest >> 20} MB.",
+                "The input must have one JSON object, or one CSV record, a line.",
+            )
+    data = b"".join(started)
+    if end := records_end(data) if held > tried else 0:
+        yield data[:end], True
+    if data[end:]:
+        yield data[end:], False

@@ -30,6 +30,7 @@ class ReadOptions:
     plain: bool = False  # take the rows as they are, with or without open and commit lines
     known: Callable[[str], Shape | None] = lambda table: None  # what earlier input has settled
     replayable: bool = False  # bad lines would need nothing but to be read again
+    relayed: bool = False  # the rows go on down a pipe, to a loader that may be given their key
 
 
 @dataclass
@@ -45,17 +46,19 @@ class Reader:
     """Reads one input after another, and carries what it learns of tables from each to the next."""
 
     def __init__(self, options: ReadOptions) -> None:
-        self._options = options
-        self._tables: dict[str, TableReader] = {}
+        self.options = options
+        self.tables: dict[str, TableReader] = {}
         self._scanners: defaultdict[tuple[str, str | None], Scanner] = defaultdict(Scanner)
         self._open: Open | None = None
         self._name = ""
         self._default_table: str | None = None
         self._first_line = 1
 
-    def read(self, blocks: Iterable[bytes], name: str, default_table: str | None) -> Iterator[Event]:
-        """The events of one input. Line numbers start at 1, and `name` is for messages."""
-        self._name, self._default_table, self._first_line, self._open = name, default_table, 1, None
+    def read(
+        self, blocks: Iterable[bytes], name: str, default_table: str | None, first_line: int = 1
+    ) -> Iterator[Event]:
+        """The events of one input. `name` is for messages."""
+        self._name, self._default_table, self._first_line, self._open = name, default_table, first_line, None
         scanned = Ahead(blocks, self._scan)
         for routed, runs in scanned:
             for run in runs:
@@ -87,7 +90,7 @@ class Reader:
     def _batch(self, routed: Routed, run: _Run) -> Batch:
         first, last = np.searchsorted(routed.commit_lines, [run.start, run.stop])
         batch = Batch([], routed.commits[first:last], routed.commit_lines[first:last] + self._first_line)
-        if self._options.plain:
+        if self.options.plain:
             batch = Batch()
         elif batch.commits and not self._open:
             place = self._place(routed.commit_lines[first])
@@ -126,7 +129,7 @@ class Reader:
     def _control(self, routed: Routed, index: int) -> Event | None:
         line: ControlLine = routed.controls[index]
         match line:
-            case Open() if not self._options.plain:
+            case Open() if not self.options.plain:
                 self._open = line
                 return line
             case Schema():
@@ -142,28 +145,41 @@ class Reader:
                     self._require_open(index)
                 return msgspec.structs.replace(line, table=self._table(line.table, index).table)
             case Reject():
-                return Batch(rejects={self._first_line + index: line})
+                return self._second_try(line, self._first_line + index)
         return None
+
+    def _second_try(self, reject: Reject, line: int) -> Batch:
+        """Capture knows nothing of our --type, which may let its misfit in."""
+        if self.options.types and reject.replayable and reject.flag and reject.table:
+            scan = scan_exactly(pa.array([reject.line]).view(pa.string()))
+            rows, misfits = self.table(reject.table).read(scan, np.array([line]))
+            if not misfits:
+                return Batch([rows])
+        return Batch(rejects={line: reject})
 
     def _table(self, name: str | None, index: int) -> TableReader:
         name = name or self._default_table
         if not name:
             raise UsageError(f"{self._place(index)}: this line names no _table.", "Name one: --table NAME")
-        if name not in self._tables:
-            shape = self._options.known(name) or Shape({})
-            if self._options.key is not None:
-                shape = shape._replace(key=self._options.key)
-            forced = self._options.types
+        return self.table(name)
+
+    def table(self, name: str) -> TableReader:
+        if name not in self.tables:
+            shape = self.options.known(name) or Shape({})
+            if self.options.key is not None:
+                shape = shape._replace(key=self.options.key)
+            forced = self.options.types
             own = {
                 column.removeprefix(f"{name}."): forced[column]
                 for column in forced
                 if column.startswith(f"{name}.")
             }
-            self._tables[name] = TableReader(name, shape, forced | own)
-        return self._tables[name]
+            knows_key = not self.options.relayed or self.options.key is not None
+            self.tables[name] = TableReader(name, shape, forced | own, knows_key)
+        return self.tables[name]
 
     def _require_open(self, index: int) -> None:
-        if not self._open and not self._options.plain:
+        if not self._open and not self.options.plain:
             raise BadData(
                 f"{self._place(index)}: this line has a _tx, but no open line came before it.",
                 _LOST_CONTROL_LINES,
@@ -174,7 +190,7 @@ class Reader:
     ) -> dict[int, Reject]:
         line = routed.lines.view(pa.binary())[index].as_py()
         reject = Reject(
-            self._place(index), reason, line.removesuffix(b"\n"), table, flag, self._options.replayable
+            self._place(index), reason, line.removesuffix(b"\n"), table, flag, self.options.replayable
         )
         return {self._first_line + index: reject}
 

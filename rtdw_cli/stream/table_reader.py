@@ -25,8 +25,11 @@ class Misfit(NamedTuple):
 
 
 class TableReader:
-    def __init__(self, table: str, shape: Shape, forced_types: dict[str, str]) -> None:
+    def __init__(
+        self, table: str, shape: Shape, forced_types: dict[str, str], knows_key: bool = True
+    ) -> None:
         self.table = table
+        self._knows_key = knows_key
         self._forced = forced_types
         self.shape = self._with_forced_types(shape)
 
@@ -48,6 +51,10 @@ class TableReader:
                 complete,
             )
         )
+
+    def column(self, name: str) -> Column:
+        """A column as it stands, or as it would begin."""
+        return Column(self._forced[name]) if name in self._forced else self.shape.columns.get(name, UNSEEN)
 
     def needs_spelling(self, scan: Scan) -> set[str]:
         """The columns that were read as doubles, but whose type depends on how the numbers were written."""
@@ -75,7 +82,8 @@ class TableReader:
             before=_struct({name: self._filled(name, old, len(lines)) for name in old}, scan.has_before),
             unchanged=scan.unchanged,
         )
-        _check_identity(rows, misfits)
+        if self._knows_key:
+            _check_identity(rows, misfits)
         good = np.ones(len(lines), np.bool_)
         good[list(misfits)] = False
         return rows.where(good), misfits
@@ -108,8 +116,7 @@ class TableReader:
             if column != self.shape.columns[name]:
                 self.shape = self.shape._replace(columns=self.shape.columns | {name: column})
             if arrays[name].null_count > cells.values.null_count:
-                flag = "--type " + shlex.quote(f"{name}=text")
-                _explain(misfits, name, _describe(column), cells, arrays[name], flag)
+                _explain(misfits, name, _describe(column), cells, arrays[name], text_flag(name))
         return arrays
 
     def _filled(self, name: str, arrays: dict[str, pa.Array], length: int) -> pa.Array:
@@ -118,6 +125,11 @@ class TableReader:
         if name not in arrays or arrays[name].null_count == length:
             return pa.nulls(length, held)
         return arrays[name] if arrays[name].type == held else arrays[name].cast(held)
+
+
+def text_flag(name: str) -> str:
+    """The option that lets any value into a column."""
+    return "--type " + shlex.quote(f"{name}=text")
 
 
 def _struct(fields: dict[str, pa.Array], present: pa.BooleanArray | None) -> pa.StructArray | None:

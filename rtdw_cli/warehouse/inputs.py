@@ -7,6 +7,8 @@ from pathlib import Path
 from rtdw_cli.progress import Report
 from rtdw_cli.stream.blocks import STDIN, Input
 from rtdw_cli.stream.events import Event, Open, Reject
+from rtdw_cli.stream.formats import FormatOptions
+from rtdw_cli.stream.formats.decoder import Origin, open_decoder
 from rtdw_cli.stream.reader import Reader, ReadOptions
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.load import Loader, Outcome
@@ -18,6 +20,7 @@ def load_inputs(
     paths: list[str],
     table: str | None,
     options: ReadOptions,
+    formats: FormatOptions,
     prefix: str,
     replacing: bool,
     on_reject: Callable[[Reject], None],
@@ -31,9 +34,10 @@ def load_inputs(
         reader = Reader(replace(options, known=loader.known, replayable=True))
         for path in paths:
             source = Input(path, report)
-            events = reader.read(source.blocks(), source.name, table or source.stem)
-            checked = _checked(events, folder, is_saved=source.is_file)
-            loader.load(checked, at_once=paths != [STDIN], expected_table=table or source.stem)
+            decoder, blocks = open_decoder(Origin(source, table or source.stem, reader, formats))
+            checked = _checked(decoder.events(blocks), folder, is_saved=source.is_file)
+            at_once = paths != [STDIN] or decoder.is_document
+            loader.load(checked, at_once, expected_table=table or source.stem)
         return loader.finish()
 
 

@@ -1,0 +1,148 @@
+"""One run of capture over files: look, send what is new, commit, and if following look again."""
+
+import secrets
+import time
+from contextlib import suppress
+
+import msgspec
+
+from rtdw_cli.errors import BadData, Failure
+from rtdw_cli.sources.files.ledger import Ledger
+from rtdw_cli.sources.files.listing import Listed, Listing
+from rtdw_cli.sources.files.marks import Mark
+from rtdw_cli.sources.files.reading import Reading
+from rtdw_cli.sources.files.relay import Relay
+from rtdw_cli.sources.handshake import Handshake
+from rtdw_cli.sources.source import CaptureOptions, pause
+from rtdw_cli.stream.blocks import Input
+from rtdw_cli.stream.events import Commit, Pause
+from rtdw_cli.stream.formats.decoder import Decoder, Origin, open_decoder
+from rtdw_cli.stream.reader import Reader, ReadOptions
+from rtdw_cli.stream.shape import Column, Shape
+from rtdw_cli.stream.spelling import instant
+from rtdw_cli.stream.table_reader import text_flag
+from rtdw_cli.stream.types import TEXT, parse_declarations
+from rtdw_cli.stream.writer import Writer
+
+_POLL_SECONDS = 0.05
+_COMMIT_SECONDS = 1  # between commits, while there is a backlog
+_HEARTBEAT_SECONDS = 1
+_UPLOAD_SECONDS = 5  # a follower keeps quiet about a damaged file that was written to so lately
+
+
+class State(msgspec.Struct):
+    """What the warehouse stores with the position."""
+
+    since: int = msgspec.field(default_factory=time.time_ns)
+    marks: list[Mark] = []
+    # What inference has settled, by table. The warehouse's columns may be a transform's.
+    columns: dict[str, dict[str, Column]] = {}
+    advised: set[tuple[str | None, str | None]] = set()  # the tables and flags of the rejects so far
+
+
+class Run:
+    def __init__(self, handshake: Handshake, options: CaptureOptions, writer: Writer) -> None:
+        self._handshake, self._options, self._writer = handshake, options, writer
+        stored = handshake.stored()
+        self._state = msgspec.convert(stored.state, State)
+        self._position = stored.position
+        self._relay = Relay(writer, options.selection)
+        declared = parse_declarations(list(options.files.types))
+        self._reader = Reader(ReadOptions(options.files.key, declared, True, self._known, True, relayed=True))
+        self._committed_at = time.monotonic()
+        self._failed = 0
+        writer.control(handshake.open_line(stored.position, files=True))
+
+    def send_pipe(self, source: Input) -> None:
+        """A pipe can't be read again, so whatever comes is new."""
+        files = self._options.files
+        decoder, blocks = open_decoder(
+            Origin(source, files.table or source.stem, self._reader, files.formats)
+        )
+        committed = 0
+        for event in decoder.events(blocks):
+            self._relay.send([event])
+            is_due = isinstance(event, Pause) and self._relay.lines_sent > committed
+            if is_due and decoder.is_between_transactions and not decoder.is_document:
+                self._commit()
+                committed = self._relay.lines_sent
+        if decoder.is_between_transactions:
+            self._commit()
+        self._report_bad_data()
+
+    def send_files(self, listing: Listing) -> None:
+        state = self._state
+        ledger = Ledger(listing, state.marks, state.since, self._options.files.formats.encoding)
+        while True:
+            began, before = time.process_time(), msgspec.json.encode(state.marks)
+            for file, mark in ledger.changed(lambda file, error: self._give_up(ledger, file, error)):
+                self._send_file(ledger, file, mark)
+            has_moved = msgspec.json.encode(state.marks) != before
+            if has_moved or not self._options.follow:
+                self._commit()
+            elif time.monotonic() - self._committed_at > _HEARTBEAT_SECONDS:
+                self._commit(has_moved=False)
+            if not self._options.follow:
+                return self._report_bad_data()
+            if not has_moved:  # a large folder is looked at less often
+                pause(self._writer, max(_POLL_SECONDS, 10 * (time.process_time() - began)))
+
+    def _send_file(self, ledger: Ledger, file: Listed, mark: Mark) -> None:
+        marked = self._relay.lines_sent  # those that the mark accounts for
+
+        def after_block(decoder: Decoder) -> None:
+            nonlocal marked
+            marked = self._relay.lines_sent
+            if decoder.is_between_transactions and time.monotonic() - self._committed_at > _COMMIT_SECONDS:
+                self._commit()
+
+        try:
+            with suppress(FileNotFoundError), ledger.opened(file) as content:
+                Reading(content, mark, self._reader, self._relay, self._options).send(after_block)
+        except (BadData, PermissionError) as error:
+            if self._relay.lines_sent > marked:
+                raise  # no commit follows, so the loader drops that part
+            self._give_up(ledger, file, error)
+
+    def _give_up(self, ledger: Ledger, file: Listed, error: Exception) -> None:
+        """One bad file does not hold up the others. It is tried again when it changes, or next run."""
+        if self._options.follow and abs(time.time() - file.status.st_mtime) < _UPLOAD_SECONDS:
+            return
+        ledger.pass_over(file)
+        self._failed += 1
+        if isinstance(error, Failure):
+            self._options.warn(str(error), error.remedy)
+        else:
+            self._options.warn(f"{file.path}: {getattr(error, 'strerror', error)}.")
+
+    def _commit(self, has_moved: bool = True) -> None:
+        state = None
+        if has_moved or not self._position:
+            # The count orders positions, and the rest tells two runs from one position apart.
+            count = int((self._position or "0").partition("-")[0]) + 1
+            self._position = f"{count}-{secrets.token_hex(4)}"
+            self._state.columns |= {name: table.shape.columns for name, table in self._reader.tables.items()}
+            self._state.advised |= self._relay.advised
+            state = msgspec.to_builtins(self._state)
+        now = instant(time.time_ns() // 1000)
+        self._writer.control(Commit(self._handshake.source, self._position, now, state))
+        self._committed_at = time.monotonic()
+
+    def _known(self, table: str) -> Shape:
+        stored = self._handshake.stored_columns(table)
+        if table not in self._state.columns:
+            return Shape(stored)
+        # A column that has been declared text since, to let its rejects in, takes the next ones too.
+        mended = {
+            name: column
+            for name, column in stored.items()
+            if column == Column(TEXT) and (table, text_flag(name)) in self._state.advised
+        }
+        return Shape(self._state.columns[table] | mended)
+
+    def _report_bad_data(self) -> None:
+        if first := self._relay.first_reject:
+            more = f", as were {self._relay.rejected - 1:,} more" if self._relay.rejected > 1 else ""
+            raise BadData(f"{first.place}: {first.reason}; sent as a reject{more}.")
+        if self._failed:
+            raise BadData(f"files that were not read to their end: {self._failed:,}; the others were sent.")

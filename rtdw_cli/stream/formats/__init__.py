@@ -1,0 +1,90 @@
+"""The formats of files and their options, which `rtdw-load` and `rtdw-capture` share."""
+
+import importlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rtdw_cli.errors import BadData, UsageError
+
+if TYPE_CHECKING:
+    from rtdw_cli.stream.formats.decoder import Decoder
+
+# For each name that --format takes, the module and its `Decoder`. Only the one in use is imported.
+FORMATS = {
+    "ndjson": ("rtdw_cli.stream.formats.ndjson", "Ndjson"),
+    "json": ("rtdw_cli.stream.formats.ndjson", "JsonDocument"),
+    "csv": ("rtdw_cli.stream.formats.delimited", "Csv"),
+    "tsv": ("rtdw_cli.stream.formats.delimited", "Tsv"),
+    "parquet": ("rtdw_cli.stream.formats.parquet", "Parquet"),
+}
+_BY_SUFFIX = {".ndjson": "ndjson", ".jsonl": "ndjson", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
+_WORKBOOKS = (".xlsx", ".xls", ".ods")
+SUFFIXES = frozenset({*_BY_SUFFIX, *_WORKBOOKS, ".json", ".log", ".txt", ".parquet", ".zip"})
+
+_COMPRESSED = re.compile(r"\.(?:gz|zst|zstd|bz2|xz|lz4)$", re.IGNORECASE)
+_ROTATED = re.compile(r"(?<=\w)(\.[A-Za-z]+)[.-]\d[\d_.-]*$|\.\d{1,3}$")
+_JSON_DOCUMENT = re.compile(rb"\s*(?:\[\s*(?:[{\]]|$)|\{[ \t]*[\r\n])")
+
+
+@dataclass(frozen=True)
+class FormatOptions:
+    format: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    skip: int | None = None  # lines above the header; None has it checked that there are none
+    header: tuple[str, ...] | None = None  # for a file that has none
+    nulls: tuple[str, ...] = ()
+    date_formats: tuple[str, ...] = ()
+    decimal_mark: str | None = None  # None refuses the numbers that depend on it
+
+    def __post_init__(self) -> None:
+        if self.format is not None and self.format not in FORMATS:
+            raise UsageError(
+                f"--format {self.format}: there is no such format.", f"Use {', '.join(FORMATS)}."
+            )
+        if self.delimiter is not None and not re.fullmatch(r"[\x01-\t\x0b\x0c\x0e-!#-~]", self.delimiter):
+            raise UsageError("--delimiter takes one ASCII character, such as ';', or the word tab.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(
+                f"--encoding {self.encoding}: there is no such encoding.", "Try cp1252, latin-1 or utf-16."
+            ) from None
+
+
+def original_path(path: str) -> str:
+    """A file's path before it was rotated or compressed: app.log.2.gz was app.log."""
+    return _ROTATED.sub(r"\1", _COMPRESSED.sub("", path))
+
+
+def decoder_for(name: str, head: bytes, options: FormatOptions) -> "type[Decoder]":
+    """The decoder for an input, by --format, its name and its first bytes."""
+    suffix = Path(original_path(name)).suffix.lower()
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise BadData(
+            f"{name} is a workbook or a zip archive, which rtdw does not read.",
+            "Save the sheet as CSV, or unpack the archive.",
+        )
+    if head.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in head[:2]:
+        raise BadData(f"{name} is not UTF-8.", "Name its encoding, as in --encoding utf-16")
+    if head.startswith(b"SQLite format 3\0"):
+        raise UsageError(
+            f"{name} is a SQLite database.", f"To read it: rtdw-capture sqlite://{Path(name).absolute()}"
+        )
+    module, decoder = FORMATS[_format_of(suffix, head.removeprefix(b"\xef\xbb\xbf"), options.format)]
+    found: type[Decoder] = getattr(importlib.import_module(module), decoder)
+    return found
+
+
+def _format_of(suffix: str, head: bytes, named: str | None) -> str:
+    if named not in (None, "json"):
+        return str(named)
+    if not named and suffix in _BY_SUFFIX:
+        return _BY_SUFFIX[suffix]
+    if not named and (suffix == ".parquet" or head.startswith(b"PAR1\x15")):
+        return "parquet"
+    if _JSON_DOCUMENT.match(head):
+        return "json"
+    return "csv" if not named and suffix == ".txt" and not head.lstrip().startswith(b"{") else "ndjson"

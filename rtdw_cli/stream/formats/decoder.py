@@ -1,0 +1,111 @@
+"""What every format does: cut its input into blocks of whole records, and turn those into events."""
+
+import codecs
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, ClassVar, NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from rtdw_cli.stream.blocks import MAX_LINE_BYTES, Input, whole_records
+from rtdw_cli.stream.events import Event, Rows
+from rtdw_cli.stream.formats import FormatOptions, decoder_for
+from rtdw_cli.stream.reader import Reader
+
+_JSON = msgspec.json.Decoder(msgspec.Raw)
+
+
+class Block(NamedTuple):
+    data: bytes
+    line: int  # the number of its first
+    is_ended: bool = True  # the input's last block may stop in the middle of a record
+
+    @property
+    def text(self) -> bytes:
+        return self.data.removeprefix(codecs.BOM_UTF8) if self.line == 1 else self.data
+
+
+@dataclass
+class Origin:
+    """One input, and how to read it."""
+
+    source: Input
+    table: str | None  # for rows that name none
+    reader: Reader  # knows the tables' columns, from one input to the next
+    options: FormatOptions
+    # What a decoder must remember to go on from the middle of this input, as JSON. Capture stores it.
+    memo: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+
+@dataclass(frozen=True)
+class SpelledRows(Rows):
+    """Rows with their lines, in which undeclared values are spelled as they came.
+
+    Capture sends these lines, so that the loader infers from them just what it would from the file.
+    """
+
+    text: pa.StringArray | None = None
+
+
+class Decoder(ABC):
+    """Reads one input. As it stands, it suits any format that has one JSON value a line.
+
+    The loader calls `events` once, with all the blocks. Capture calls it for each block, on a new decoder
+    whenever the file has grown, so whatever must outlast a block belongs in `origin.memo`.
+    """
+
+    longest_record: ClassVar[int] = MAX_LINE_BYTES
+    is_sequential: ClassVar[bool] = True  # if not, `events` ignores its blocks and reads the whole file
+    is_document: ClassVar[bool] = False  # it is read all or nothing, and is not written bit by bit
+    records_can_grow: ClassVar[bool] = False  # half a record may look like a whole one
+
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
+
+    @abstractmethod
+    def events(self, blocks: Iterable[Block]) -> Iterator[Event]:
+        """A `Declared` goes before rows that need it. Line numbers are those of the input."""
+
+    @property
+    def is_between_transactions(self) -> bool:
+        """Whether the events so far may be committed."""
+        return True
+
+    def records_end(self, data: bytes) -> int:
+        """Where the last whole record ends, in data that begins with a record."""
+        return data.rfind(b"\n") + 1
+
+    def count_lines(self, data: bytes) -> int:
+        return data.count(b"\n")
+
+    def looks_whole(self, last: Block) -> bool:
+        """Whether a record that no line end follows may be taken, in a file that might still grow."""
+        try:
+            _JSON.decode(last.text)
+        except (ValueError, RecursionError):
+            return False
+        return True
+
+    def retractions(self, last: Block) -> Iterator[Event]:
+        """Take back a record that looked whole and was not. Only for `records_can_grow`."""
+        return iter(())
+
+    def blocks(self, chunks: Iterable[bytes], line: int = 1) -> Iterator[Block]:
+        for data, is_ended in whole_records(chunks, self.origin.name, self.records_end, self.longest_record):
+            yield Block(data, line, is_ended)
+            line += self.count_lines(data)
+
+
+def open_decoder(origin: Origin) -> tuple[Decoder, Iterator[Block]]:
+    """The decoder that suits an input, and all of its blocks."""
+    chunks = origin.source.chunks(origin.options.encoding)
+    head = next(chunks, b"")
+    decoder = decoder_for(origin.name, head, origin.options)(origin)
+    return decoder, decoder.blocks(chain([head], chunks))
