@@ -120,3 +120,9 @@ def test_a_large_spool_is_swept_and_goes_on(rtdw, out):
     assert rtdw.value("select count(*) from static.stdin", "-w", "out/.spool") == 100_000
     rtdw.run("stage", "out", "-", stdin='{"n":2}')
     assert [manifest["rows"] for manifest, _ in take(out)] == [100_000, 1]
+
+
+def test_a_named_table_that_never_comes_is_told_of(rtdw, out):
+    done = rtdw.run("stage", "out", "-", "a", "typo", stdin=ndjson({"_table": name, "n": 1} for name in "ab"))
+    assert "no table typo" in done.stderr
+    assert [list(files) for _, files in take(out)] == [["a"]]

@@ -146,6 +146,8 @@ def stage(
             rejected = (
                 Spooler(feed, schedule, table, ReadOptions(names(key), plain=plain), _tell).run().rejected
             )
+            for missing in feed.missing if opened.catalog.seq else ():
+                say(f"the input has had no table {missing} yet.")
         else:
             Runner(feed, schedule).run()
     summarize(f"Issued cycle {reissue} again." if reissue else feed.summary)

@@ -51,18 +51,27 @@ class Feed:
         labels = catalog.labels()
         if settings.query:
             names = [name for name, label in labels.items() if mentioned_in(settings.query)(name, label)]
-        elif wanted := settings.tables or (() if settings.layout.fields else settings.layout.tables):
-            by_spelling = {name: name for name in labels} | {label: name for name, label in labels.items()}
-            if (
-                missing := [each for each in wanted if each not in by_spelling]
-            ) and not self._policy.awaits_tables:
+        elif named := self._named():
+            if self.missing and not self._policy.awaits_tables:
                 listed = ", ".join(sorted(labels.values())) or "none yet"
-                raise Failure(f"there is no table {missing[0]}.", f"The tables: {listed}")
-            names = list(dict.fromkeys(by_spelling[each] for each in wanted if each in by_spelling))
+                raise Failure(f"there is no table {self.missing[0]}.", f"The tables: {listed}")
+            names = list(dict.fromkeys(filter(None, named.values())))
         else:
             found = filter(None, map(catalog.table, labels))
             return [table for table in found if not table.is_derived and table.name != REJECTS]
         return list(filter(None, map(catalog.table, names)))
+
+    @property
+    def missing(self) -> list[str]:
+        """The tables that were asked for and don't exist."""
+        return [] if self.settings.query else [asked for asked, name in self._named().items() if not name]
+
+    def _named(self) -> dict[str, str | None]:
+        """For each table that the command or else its layout asks for, its name in the stream."""
+        labels, layout = self.warehouse.catalog.labels(), self.settings.layout
+        known = {name: name for name in labels} | {label: name for name, label in labels.items()}
+        asked = self.settings.tables or (() if layout.fields else layout.tables)
+        return {each: known.get(each) for each in asked}
 
     @contextmanager
     def turn(self) -> Iterator[None]:
