@@ -40,8 +40,8 @@ def test_a_first_snapshot_that_is_cut(pipeline, db, rtdw, last_line):
     assert len(db.traces()) == 2
 
 
-def assert_stops_until_resync(pipeline):
-    for _ in range(2):
+def assert_stops_until_resync(pipeline, attempts=1):
+    for _ in range(attempts):
         refusal = pipeline.sync(status=1)
         assert "--resync" in refusal.stderr and refusal.lines == []
     pipeline.sync("--resync")
@@ -89,7 +89,7 @@ def test_a_server_restored_with_its_slot_stops_capture(own_server, rtdw, rows_si
     (own_server.folder / "backup").rename(own_server.data)
     own_server.start()
     db.execute(f"INSERT INTO items SELECT -generate_series(1, {rows_since})")
-    assert_stops_until_resync(pipeline)
+    assert_stops_until_resync(pipeline, attempts=2)  # the first must not erase the evidence
 
 
 def test_resync_of_one_table_repairs_it_and_invents_no_history(pipeline, db, rtdw):
