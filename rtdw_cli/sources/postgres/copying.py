@@ -63,7 +63,7 @@ class Copy:
         return taken
 
     def _drain(self) -> bool:
-        """Move libpq's messages here, in a loop that runs in C and keeps no object for the collector to scan."""
+        """Take libpq's messages, in a loop that runs in C and keeps no object for the collector to scan."""
         drained = io.BytesIO()
         sizes: list[int] = []
         try:
