@@ -172,6 +172,17 @@ def test_recomputing_says_so(rtdw):
     assert "result is recomputed after each change, because it reads history.city" in done.stderr
 
 
+def test_an_aggregate_is_watched_as_fresh_as_it_is_queried(rtdw):
+    rtdw.load(PACKAGES)
+    rtdw.run("agg", "add", "by_zip", "select zip, sum(weight) as weight from package group by zip")
+    rtdw.run("agg", "run")
+    watcher = Watcher(rtdw, "rtdw-watch -f 'from agg.by_zip'")
+    watcher.until([(1, 270), (2, 1150)])
+    for weight in (10, 20):
+        rtdw.load([package(9, 1, weight)])
+        watcher.until([(1, 270 + weight), (2, 1150)])
+
+
 def test_a_changed_file_sends_only_what_changed_in_it(rtdw):
     def save(text):
         (rtdw.folder / "q.sql").write_text(text)

@@ -53,6 +53,8 @@ SHAPES = {
     "kinds": "select distinct zip from package where service like '{service}%' and id between {n} and 1{n}",
     "listed": "select count(*) from package where zip in ('2', '0{n}', '4') and id in (1, {n}, 7, 8, 9)",
     "among": "select * from package where id in (2, {n}, 1{n})",
+    "share": """select count(*) filter (where abs(weight - {n}00) < 9{n}) as near,
+        sum(case when service = '{service}' then fee end) as fees from package""",
     "top": "select id from package order by id limit {n}",
 }
 SEEDS = range(int(os.environ.get("RTDW_TEST_SEEDS", 1)))

@@ -32,7 +32,7 @@ _MAX_DIGITS = 18
 _TEXT = "VARCHAR"
 _COMPARISONS = (exp.EQ, exp.NEQ, exp.GT, exp.GTE, exp.LT, exp.LTE, exp.NullSafeEQ, exp.NullSafeNEQ)
 _TEXT_TESTS = ("starts_with", "ends_with", "prefix", "suffix", "contains")
-_ARITHMETIC = (exp.Neg, exp.Add, exp.Sub, exp.Mul, exp.Div, exp.Mod)
+_ARITHMETIC = (exp.Paren, exp.Neg, exp.Add, exp.Sub, exp.Mul, exp.Div, exp.Mod)
 
 
 class QueryShape(NamedTuple):
@@ -172,10 +172,11 @@ def _can_move(literal: exp.Literal, select: exp.Select) -> bool:
     if isinstance(literal.parent, exp.Alias) and literal.parent.parent is select:
         return True  # a label
     operand: exp.Expr = literal
-    while isinstance(operand.parent, exp.Cast) or (
-        literal.is_number and isinstance(operand.parent, _ARITHMETIC)
+    while (outer := operand.parent) is not None and (
+        isinstance(outer, exp.Cast)
+        or (literal.is_number and (isinstance(outer, _ARITHMETIC) or syntax.function_name(outer) == "abs"))
     ):
-        operand = operand.parent
+        operand = outer
     test = operand.parent
     if isinstance(test, (*_COMPARISONS, exp.Between, exp.In)):
         is_untyped = literal.is_string and operand is literal and _other_side(literal) is None
@@ -186,8 +187,11 @@ def _can_move(literal: exp.Literal, select: exp.Select) -> bool:
         and (isinstance(test, (exp.Like, exp.ILike)) or syntax.function_name(test) in _TEXT_TESTS)
     ):
         return False
-    clause = literal.find_ancestor(exp.Where, exp.Join, exp.Having, exp.Filter, exp.Select)
-    return clause is not None and clause.parent is select and not isinstance(clause, exp.Filter)
+    clause: exp.Expr = literal
+    while clause.parent is not None and clause.parent is not select:
+        clause = clause.parent
+    # Without an alias, an item of the select list has the constant in its very name.
+    return isinstance(clause, exp.Where | exp.Join | exp.Having | exp.Alias)
 
 
 def _other_side(literal: exp.Literal) -> exp.Expr | None:

@@ -52,7 +52,8 @@ class Engine:
         for group in self.groups:
             found = {name: self._inputs.source(name) for name in sorted(group.tables)}
             found |= {name: self._readable.get(name) for name in sorted(group.upstream)}
-            if found != group.built_on:
+            may_recover = group.problem and any(source and source.has_moved for source in found.values())
+            if found != group.built_on or (may_recover and not holds_still):
                 self._build(group, found, clock, holds_still)
             elif not holds_still:
                 for result in group.results:
@@ -194,6 +195,6 @@ def _blaming(group: Group) -> Iterator[None]:
     try:
         yield
     except (duckdb.Error, OSError) as error:  # Arrow's reader passes DuckDB's errors on as OSError
-        if getattr(error, "errno", None) or error.__cause__ or error.__context__:
+        if getattr(error, "errno", None):
             raise
         raise explained(group.title, error) from None

@@ -38,9 +38,9 @@ class Inputs:
             yield
 
     def source(self, name: str) -> Source | None:
-        table = self.stored.tables.get(name) if self.stored else None
-        is_stored = table is not None and not (self.stdin and name in self.stdin.unread)
-        return self._piped(name) or (table.source if table and is_stored else None)
+        if self.stdin is not None and name in self.stdin.unread:
+            return None
+        return self._piped(name) or (self.stored.source(name) if self.stored else None)
 
     def why_not(self, name: str) -> Failure:
         if self.stdin is not None and name in self.stdin.unread:
@@ -71,9 +71,8 @@ class Inputs:
 
     def expose(self, sql: str, sources: Mapping[str, Source]) -> None:
         """Let the SQL read the sources by their names."""
-        tables = self.stored.tables if self.stored else {}
         stored = {
-            name for name, source in sources.items() if name in tables and tables[name].source is source
+            name for name, source in sources.items() if self.stored and self.stored.source(name) is source
         }
         if self.stored and stored:
             self.stored.expose(sql, stored)

@@ -34,7 +34,7 @@ class Planned(NamedTuple):
 def plan_query(connection: Connection, sql: str, sources: Mapping[str, Source]) -> Planned:
     plan = analyze(connection, syntax.write(with_clock_stopped(syntax.parse(sql))))
     for source in plan.sources:
-        if source.table not in sources:
+        if source.table not in sources or not sources[source.table].has_log:
             raise Unmaintainable(f"it reads {source.table}, which has no change log")
         if reserved := source.columns.keys() - sources[source.table].columns.keys():
             raise Unmaintainable(f"it reads a column named {min(reserved)}")

@@ -92,7 +92,7 @@ class _Run:
         self._stdout = Writer()
         self._clock = 0
         self._position: str | None = None
-        self._told: set[object] = set()
+        self._told: set[str] = set()
         self._has_started = False
         self._started_at = self._next_tick = self._next_forgetting = self._next_chores = time.monotonic()
 
@@ -196,7 +196,7 @@ class _Run:
             self._reload()
         if self._stdin is None or (now - self._started_at > _PATIENCE_SECONDS and not self._stdin.has_ended):
             for problem in self._problems():
-                self._tell_once(problem, f"{str(problem).removesuffix('.')}; waiting.", problem.remedy)
+                self._tell_once(f"{str(problem).removesuffix('.')}; waiting.", problem.remedy)
         if now >= self._next_forgetting:
             self._next_forgetting = now + _FORGET_SECONDS
             self._engine.forget_expired(self._clock)
@@ -210,7 +210,6 @@ class _Run:
             self._say(str(error), "The queries stay as they were.")
             return
         self._engine.take(groups)
-        self._told = {each for each in self._told if not isinstance(each, Failure)} | set(self._problems())
         with self._inputs.advanced(self._engine.wanted, self._stored.seq if self._stored else 0):
             if self._has_started:
                 self._engine.step(self._clock, holds_still=True)
@@ -230,9 +229,9 @@ class _Run:
                 message = f"{group.title} is kept up to date from the changes, in {evaluations}."
             else:
                 continue
-            self._tell_once(message, message)
+            self._tell_once(message)
 
-    def _tell_once(self, subject: object, message: str, remedy: str | None = None) -> None:
-        if subject not in self._told:
-            self._told.add(subject)
+    def _tell_once(self, message: str, remedy: str | None = None) -> None:
+        if message not in self._told:
+            self._told.add(message)
             self._say(message, remedy)

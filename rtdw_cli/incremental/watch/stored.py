@@ -1,8 +1,10 @@
 """The warehouse's tables as sources: fetched once, then kept current from the change log."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+from rtdw_cli.incremental.aggregates.reading import open_views
+from rtdw_cli.incremental.watch.aggregated import aggregate_sources
 from rtdw_cli.incremental.watch.reading import Wanted
 from rtdw_cli.incremental.watch.tables import Held, Source, by_key, new_name, store, store_netted
 from rtdw_cli.sql.connection import Connection
@@ -109,13 +111,20 @@ class Stored:
         self.seq = 0
         self.tables: dict[str, StoredTable] = {}  # by label, in lower case
         self._connection = connection
+        self._aggregates: dict[str, Source] = {}
         self._snapshot: Snapshot | None = None
+        self._step = ExitStack()
 
     @contextmanager
     def advanced(self, wanted: dict[str, Wanted], to: int | None = None) -> Iterator[None]:
         """Move to the present, or to a given `_seq`. The sources can be read until this closes."""
-        with self.warehouse.snapshot(lambda name, label: label.lower() in wanted) as snapshot:
-            self.seq = snapshot.seq if to is None else to
+        with self.warehouse.snapshot(lambda name, label: label.lower() in wanted) as snapshot, self._step:
+            after, self.seq = self.seq, snapshot.seq if to is None else to
+            aggregates = {name: columns for name, columns in wanted.items() if name.startswith("agg.")}
+            catalog = self.warehouse.catalog
+            self._aggregates = (
+                aggregate_sources(catalog, aggregates, self._aggregates, after) if aggregates else {}
+            )
             self._snapshot = snapshot
             earlier, self.tables = self.tables, {}
             for name, table in snapshot.tables.items():
@@ -132,9 +141,15 @@ class Stored:
                 each.drop()
             yield
 
+    def source(self, label: str) -> Source | None:
+        return self._aggregates.get(label) or (self.tables[label].source if label in self.tables else None)
+
     def expose(self, sql: str, labels: set[str]) -> None:
         """Let the SQL read these tables as rtdw-query would, history and all."""
         assert self._snapshot is not None
+        if labels & self._aggregates.keys():
+            self._step.enter_context(open_views(self.warehouse, self._connection, sql, str(self.seq)))
+            return
         tables = {
             name: table for name, table in self._snapshot.tables.items() if table.label.lower() in labels
         }

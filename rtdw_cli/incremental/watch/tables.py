@@ -30,6 +30,8 @@ class Source:
     present: Callable[[], str]  # a relation, this step's changes included
     lineage: str | None  # the same whenever these rows are read again; None if they can't be
     depends_on_order: bool = False  # of the rows that were aggregated, as a sum of floats does
+    has_log: bool = True  # if not, it tells only whether it has moved
+    reads_clock: bool = False
     changes: Changes | None = None  # of this step
     has_moved: bool = False  # in this step, if only in its history
 

@@ -249,7 +249,7 @@ class Recomputed(View):
     def __init__(self, setting: Setting, sql: str, expose: Callable[[], None], reason: str) -> None:
         super().__init__(setting)
         self._expose, self.why_recomputed = expose, reason
-        self.reads_clock = bool(_CLOCK.search(sql))
+        self.reads_clock = bool(_CLOCK.search(sql)) or any(each.reads_clock for each in self.sources.values())
         self.is_repeatable = not (self.reads_clock or _UNREPEATABLE.search(sql))
         self.breaks_ties = bool(_TIES.search(sql))
         with suppress(Unmaintainable, KeyError):
