@@ -23,6 +23,8 @@ _JSON_NUMBER = r"-?(?:0|[1-9]\d*)(?:\.\d+(?:[eE][+-]?\d+)?|[eE][+-]\d+)?"
 _GAPS = " '\u00a0\u202f\u2019"  # between thousands, beside the comma or the point
 # Postcodes, article numbers and telephone numbers, some of which look like integers.
 _CODE = r"0\d+|\+\d{7,}|\d+(?:-\d+)+|[A-Za-z][A-Za-z _-]*\d[\w -]*|\d+[A-Za-z][\w-]*"
+# Words that stand where a number is missing, and so say nothing of their column.
+_NO_NUMBER = r"(?i:n/?\.?a\.?|nan|-?inf(?:inity)?|null|none|nil|\\N|#.*|(?:grand |sub)?totals?:?|sum:?)"
 _COMMA_NUMBER = (
     rf"[+-]?(?:\d+|\d{{1,3}}(?:[.{_GAPS}]\d{{3}})+),\d+(?:[eE][+-]\d+)?|[+-]?\d{{1,3}}(?:,\d{{3}})+"
 )
@@ -45,6 +47,7 @@ class Fields(NamedTuple):
 
     cells: Cells
     bare: pa.StringArray | None = None  # the text of cells that are all numbers, and were parsed
+    first_text: int | None = None  # the first that shows a column of integers to be text
 
     def as_json(self) -> list[Piece]:
         if self.bare is not None:
@@ -52,20 +55,12 @@ class Fields(NamedTuple):
         text = self.cells.values
         if self.cells.kind == STRING:
             return json_pieces(text, types.TEXT)
-        if self.cells.kind is None:
-            text = pc.if_else(self.cells.kinds == STRING, quoted(text), text)
+        if (is_string := self.cells.kinds == STRING).any():
+            text = pc.if_else(is_string, quoted(text), text)
         return [text.cast(pa.string()).fill_null("null")]
 
-    def first_code(self) -> int | None:
-        """The first field that shows integers to be codes."""
-        if self.cells.mixed_kinds is None:
-            return None
-        strings = np.flatnonzero(self.cells.mixed_kinds == STRING)
-        codes = strings[matching(self.cells.values.take(strings), _CODE)]
-        return int(codes[0]) if len(codes) else None
 
-
-def holds_only_integers(column: Column) -> bool:
+def _holds_only_integers(column: Column) -> bool:
     """Such a column can still turn into text with every value as it was written."""
     return not column.declared and column.type in ("bigint", "decimal(38,0)")
 
@@ -75,14 +70,15 @@ class Classifier:
         self._options = options
         self._suggests_decimal_comma = delimiter == ";" and not options.decimal_mark
 
-    def classify(self, name: str, column: Column, text: pa.StringArray) -> Fields:
+    def classify(self, name: str, column: Column, text: pa.StringArray, on_trial: int) -> Fields:
+        """Among the first `on_trial` fields, any word shows integers to be text. After them, only a code."""
         if self._options.nulls:
             text = only(text, ~mask(pc.is_in(text, pa.array(self._options.nulls))))
         if text.null_count == len(text):
             return Fields(Cells(text))
         type_ = self._first_type(name, text) if column.type == types.UNKNOWN else column.type
         if types.is_number(type_):
-            return self._numbers(name, column, _trimmed(text))
+            return self._numbers(name, column, _trimmed(text), on_trial)
         if type_ == "boolean":
             return _booleans(_trimmed(text))
         if type_ in types.MOMENTS:
@@ -107,7 +103,7 @@ class Classifier:
             return "bigint"
         return "boolean" if matching(first, _BOOLEAN)[0] else types.TEXT
 
-    def _numbers(self, name: str, column: Column, text: pa.StringArray) -> Fields:
+    def _numbers(self, name: str, column: Column, text: pa.StringArray, on_trial: int) -> Fields:
         is_settled = column.type not in (types.UNKNOWN, "bigint")
         parsed = _plain_numbers(text, points=self._options.decimal_mark != ",")
         if parsed is not None and (parsed.type == pa.int64() or column.type == "double"):
@@ -122,15 +118,15 @@ class Classifier:
             first = int(mask(pc.match_substring(text, ".")).argmax())
             unclear[first] |= matching(text.slice(first, 1), r"-?[1-9]\d{0,2}\.\d{3}")[0]
         kinds = np.where(is_number, NUMBER, np.where(mask(text.is_valid()), STRING, NULL)).astype(np.uint8)
-        fields = Fields(Cells(spelled, kinds))
-        code = None if is_settled else fields.first_code()
-        if unclear[:code].any():  # from a code on, the column may be text
+        may_turn = column.type == types.UNKNOWN or _holds_only_integers(column)
+        first_text = _first_text(text, kinds == STRING, on_trial) if may_turn else None
+        if unclear[:first_text].any():
             raise Unclear(
                 int(unclear.argmax()),
                 "a number that depends on the decimal mark",
                 f"For 1.234,56: --decimal-comma\nFor 1,234.56: --decimal-point\n{_as_text(name)}",
             )
-        return fields
+        return Fields(Cells(spelled, kinds), first_text=first_text)
 
     def _depends_on_mark(self, text: pa.StringArray) -> Mask:
         if self._options.decimal_mark:
@@ -170,6 +166,16 @@ class Classifier:
             return casts.evaluate(f"coalesce({', '.join(attempts)}, x)", text)
         except duckdb.Error as error:
             raise UsageError(f"--date-format: {str(error).partition('Error: ')[2]}") from None
+
+
+def _first_text(text: pa.StringArray, is_string: Mask, on_trial: int) -> int | None:
+    places = np.flatnonzero(is_string)
+    if not len(places):
+        return None
+    strings = text.take(places)
+    is_word = mask(pc.match_substring_regex(strings, r"\pL")) & ~matching(strings, _NO_NUMBER)
+    found = places[matching(strings, _CODE) | (is_word & (places < on_trial))]
+    return int(found[0]) if len(found) else None
 
 
 def _as_text(name: str) -> str:

@@ -14,13 +14,14 @@ from rtdw_cli.stream import types
 from rtdw_cli.stream.ahead import Ahead
 from rtdw_cli.stream.arrays import Indices, mask
 from rtdw_cli.stream.events import Batch, Declared, Event, Pause, Reject, Schema
-from rtdw_cli.stream.formats.csv_cells import Classifier, Fields, Unclear, holds_only_integers
+from rtdw_cli.stream.formats.csv_cells import Classifier, Fields, Unclear
 from rtdw_cli.stream.formats.csv_header import DELIMITERS, Header, read_header
 from rtdw_cli.stream.formats.csv_records import Records, Splitter, places_of, quotes_in, record_ends
 from rtdw_cli.stream.formats.decoder import Block, Decoder, Origin
 from rtdw_cli.stream.formats.tabular import batch_of, table_of
 from rtdw_cli.stream.inference import UNSEEN
 
+_TRIAL_LINES = 1_000
 _ENDS_WITH_CR = re.compile(rb"[^\r\n]*\r+[^\r\n]")
 
 
@@ -107,23 +108,17 @@ class Csv(Decoder):
         return records
 
     def _rows(self, records: Records, op: str) -> Iterator[Event]:
-        """Rows are cut where a column of integers meets a code, and turns into text."""
+        """Rows are cut where a column of integers turns into text."""
         table, start = table_of(self.origin), 0
         while start < len(records.lines):
             columns = self._classify(records, start, len(records.lines))
-            codes = {
-                name: place
-                for name, fields in columns.items()
-                for column in [table.column(name)]
-                if (column == UNSEEN or holds_only_integers(column))
-                and (place := fields.first_code()) is not None
-            }
-            if turning := {name: types.TEXT for name, place in codes.items() if place == 0}:
+            turns = {name: each.first_text for name, each in columns.items() if each.first_text is not None}
+            if turning := {name: types.TEXT for name, place in turns.items() if place == 0}:
                 table.declare(Schema(columns=turning), complete=False)
                 yield Declared(table.table, table.shape)
                 continue
-            stop = start + min(codes.values(), default=len(records.lines) - start)
-            if codes:
+            stop = start + min(turns.values(), default=len(records.lines) - start)
+            if turns:
                 columns = self._classify(records, start, stop)
             yield self._batch(columns, records.lines[start:stop], op)
             start = stop
@@ -137,13 +132,18 @@ class Csv(Decoder):
     def _classify(self, records: Records, start: int, stop: int) -> dict[str, Fields]:
         assert self._header
         table, classifier = table_of(self.origin), Classifier(self.origin.options, self._header.delimiter)
+        new_columns = self.origin.memo.setdefault("new_columns", [])  # those that began in this file
+        early = int(np.searchsorted(records.lines[start:stop], _TRIAL_LINES, side="right"))
         columns = {}
         for name, all_text in zip(self._header.names, records.fields, strict=True):
             text = all_text[start:stop]
             if name in self._header.unnamed and text.null_count == len(text):
                 continue
+            if table.column(name) == UNSEEN and name not in new_columns:
+                new_columns.append(name)
+            on_trial = early if name in new_columns else 0
             try:
-                columns[name] = classifier.classify(name, table.column(name), text)
+                columns[name] = classifier.classify(name, table.column(name), text, on_trial)
             except Unclear as unclear:
                 place = f"{self.origin.name}:{records.lines[start + unclear.index]}"
                 column, value = (

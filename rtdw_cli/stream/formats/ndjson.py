@@ -74,7 +74,7 @@ class JsonDocument(Ndjson):
             values = _VALUES.decode_lines(document)
             return list(
                 chain.from_iterable(
-                    _ITEMS.decode(value) if memoryview(value)[:1] == b"[" else [value] for value in values
+                    _ITEMS.decode(value) if memoryview(value)[0] == ord("[") else [value] for value in values
                 )
             )
         except (ValueError, RecursionError) as error:
