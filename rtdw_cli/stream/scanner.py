@@ -17,6 +17,7 @@ from rtdw_cli.stream.shape import MAX_COLUMNS, RESERVED
 Expected = dict[str, pa.DataType | None]  # None: only the exact way will do
 
 _SAMPLE_LINES = 64
+_PIECE_BYTES = 512 << 10  # what stays in the processor's cache is parsed a fifth faster
 
 
 class Scanner:
@@ -51,16 +52,18 @@ class Scanner:
         if self.only is not None:  # each must be expected, if only as null, or it would be skipped
             names = self.only | RESERVED - {"_before", "_unchanged"}
             columns = {name: columns.get(name, pa.null()) for name in names}
-            before = {name: before.get(name, pa.null()) for name in names}
+            before = {name: before.get(name, pa.null()) for name in names} if before else {}
         expected = [*columns.items(), *before.items()]
         if any(
             type_ is None or (type_ == pa.float64() and name in self._spelled) for name, type_ in expected
         ):
             self._options = None
             return
-        fields = {**columns, "_unchanged": pa.list_(pa.string())} | (
-            {"_before": pa.struct(before)} if before else {}
-        )
+        fields = {
+            **columns,
+            "_unchanged": pa.list_(pa.string()),
+            "_before": pa.struct(before) if before else pa.null(),
+        }
         others = "error" if self.only is None else "ignore"
         self._options = pyarrow.json.ParseOptions(pa.schema(fields), unexpected_field_behavior=others)
 
@@ -90,7 +93,8 @@ def _scan_natively(
     if options.unexpected_field_behavior == "ignore" and not is_utf8(lines):
         return None
     data = joined_bytes(lines)
-    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=data.size + 1)
+    piece = max(_PIECE_BYTES, 2 * int(np.diff(offsets_of(lines)).max()))
+    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=piece)
     try:
         table = pyarrow.json.read_json(pa.BufferReader(data), reading, options)
         table.validate(full=True)  # the parser lets bad UTF-8 through
@@ -99,11 +103,11 @@ def _scan_natively(
     if table.num_rows != len(lines):  # two objects on a line
         return None
     columns = {name: whole(array) for name, array in zip(table.column_names, table.columns, strict=True)}
-    before, unchanged = columns.pop("_before", None), columns.pop("_unchanged")
+    before, unchanged = columns.pop("_before"), columns.pop("_unchanged")
     scan = Scan(
         _cells(columns, keep_empty), unchanged=unchanged if unchanged.null_count < len(lines) else None
     )
-    if before is not None and before.null_count < len(lines):
+    if before.null_count < len(lines):
         scan.before = _cells(dict(zip(before.type.names, before.flatten(), strict=True)), keep_empty=False)
         scan.has_before = before.is_valid()
     doubles = [
