@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # For each URL scheme, the module and its class. Only the one that is asked for is imported.
 _SOURCES = {
+    "mariadb": ("rtdw_cli.sources.mysql", "MysqlSource"),
+    "mysql": ("rtdw_cli.sources.mysql", "MysqlSource"),
     "postgres": ("rtdw_cli.sources.postgres", "PostgresSource"),
     "postgresql": ("rtdw_cli.sources.postgres", "PostgresSource"),
     "sqlite": ("rtdw_cli.sources.sqlite", "SqliteSource"),

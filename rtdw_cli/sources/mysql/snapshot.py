@@ -1,0 +1,125 @@
+"""Tables as they were at one place in the log."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import pymysql
+
+from rtdw_cli.errors import TryAgain
+from rtdw_cli.progress import Report
+from rtdw_cli.sources.mysql.columns import Outgrown
+from rtdw_cli.sources.mysql.gtids import parse_gtids
+from rtdw_cli.sources.mysql.packets import Pause
+from rtdw_cli.sources.mysql.position import Place, status_query
+from rtdw_cli.sources.mysql.selecting import inserts, select, select_query
+from rtdw_cli.sources.mysql.server import Connection, Row, Server, code_of
+from rtdw_cli.sources.mysql.tables import Table
+from rtdw_cli.stream.events import Truncate
+from rtdw_cli.stream.spelling import instant
+from rtdw_cli.stream.writer import Writer
+
+_BEGIN = "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY"
+# Each counts the transactions that are in the log, but that a new snapshot might not yet see.
+_COMMITTING = "SELECT length(@@global.gtid_owned)"
+_COMMITTING_ANONYMOUSLY = "SHOW GLOBAL STATUS LIKE 'Ongoing_anonymous_transaction_count'"
+_LONG_STATEMENTS = """
+    SELECT count(*) FROM information_schema.processlist
+    WHERE command IN ('Query', 'Execute') AND time > 0 AND user <> 'system user'
+"""
+_LULL_SECONDS, _PATIENCE_SECONDS = 2, 60
+_LOCK_REFUSED = (1045, 1205, 1227)
+_MIGRATED = (1049, 1054, 1146, 1205, 1213, 1412)
+
+
+class Snapshot:
+    """A transaction that sees just what was committed before `place`."""
+
+    def __init__(self, db: Connection, place: Place, gtids: str | None) -> None:
+        self.db, self.place = db, place
+        ids = parse_gtids(gtids, db.is_mariadb)
+        self.gtids = None if ids is None else str(ids)
+        self.microseconds = db.microseconds()
+
+    def hold(self, tables: Iterable[Table]) -> bool:
+        """Keep migrations off the tables until the snapshot ends. False if one got there first."""
+        try:
+            for table in tables:
+                self.db.rows(f"SELECT 1 FROM {table.sql_name} LIMIT 1")
+        except pymysql.Error as error:
+            if code_of(error) in _MIGRATED:
+                return False
+            raise
+        return True
+
+    def send(self, table: Table, estimate: int, writer: Writer, pause: Pause, report: Report) -> Table:
+        """Write a table's schema, a truncate and its rows. Returns it with the types that they needed."""
+        writer.control(table.schema)
+        writer.control(Truncate(table.name, self.place.rank, instant(self.microseconds)))
+        count, fitted = 0, table
+        for texts in select(self.db, select_query(table), pause):
+            try:
+                rows = inserts(fitted, texts, self.place.rank, self.microseconds)
+            except Outgrown as outgrown:
+                fitted = fitted.widen(outgrown.columns)
+            if fitted is table:
+                writer.rows(rows)
+            count += len(texts[0])
+            report(table.name, count, estimate if count < estimate else None)
+        if fitted is not table:  # the rows so far went as another type
+            return self.send(fitted, count, writer, pause, report)
+        report(table.name, count, count)
+        return table
+
+
+@contextmanager
+def open_snapshot(server: Server, pause: Pause) -> Iterator[Snapshot]:
+    with server.connect() as db:
+        if db.is_mariadb:
+            status = {
+                row[0].lower(): row[1] for row in db.rows(f"{_BEGIN}; SHOW STATUS LIKE 'binlog_snapshot_%'")
+            }
+            place = Place(status["binlog_snapshot_file"], int(status["binlog_snapshot_position"]))
+            gtids = db.value(f"SELECT binlog_gtid_pos({db.literal(place.file)}, {place.offset})")
+        else:
+            has_gtids = db.value("SELECT @@gtid_mode") == "ON"
+            file, offset, _, _, executed = _begin_in_mysql(server, db, pause)
+            place, gtids = Place(file, offset), executed if has_gtids else None
+        yield Snapshot(db, place, gtids)
+
+
+def _begin_in_mysql(server: Server, db: Connection, pause: Pause) -> Row:
+    """MySQL does not tell a snapshot's place, so it must begin at a moment when nothing commits."""
+    status, deadline = status_query(db), time.monotonic() + _PATIENCE_SECONDS
+    attempt = "; ".join([status, _COMMITTING, _COMMITTING_ANONYMOUSLY, _BEGIN, status])
+    while time.monotonic() < deadline:
+        lock_at = time.monotonic() + _LULL_SECONDS
+        while time.monotonic() < lock_at:
+            [before], [(named,)], [(_, anonymous)], _, [after] = db.results(attempt)
+            if before == after and not named and not int(anonymous):
+                return after
+            db.rows("ROLLBACK")
+            pause(0.002, ())
+        if locked := _begin_under_lock(server, db):
+            return locked
+    raise TryAgain(
+        "the server never stopped committing for long enough to begin a snapshot.",
+        "Let capture pause it for a moment:\n  GRANT FLUSH_TABLES, PROCESS ON *.* TO ...;",
+    )
+
+
+def _begin_under_lock(server: Server, db: Connection) -> Row | None:
+    """The lock waits for running statements, and writers for it, so it is not tried behind a long one."""
+    with server.connect() as holder:
+        try:
+            holder.rows(
+                "SELECT 1 FROM information_schema.innodb_trx LIMIT 1"
+            )  # refused if others can't be seen
+            if holder.value(_LONG_STATEMENTS):
+                return None
+            holder.rows("SET SESSION lock_wait_timeout = 1; FLUSH TABLES WITH READ LOCK")
+        except pymysql.Error as error:
+            if code_of(error) in _LOCK_REFUSED:
+                return None
+            raise
+        return db.rows(f"{_BEGIN}; {status_query(db)}")[0]
