@@ -1,5 +1,6 @@
 """rtdw-watch"""
 
+import gc
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -116,6 +117,7 @@ def watch(
             else "--cursor needs a name."
         )
 
+    gc.disable()
     from rtdw_cli.incremental.watch.queries import Queries
     from rtdw_cli.incremental.watch.results import Sink
     from rtdw_cli.incremental.watch.run import Request, run_watch
@@ -123,6 +125,8 @@ def watch(
     from rtdw_cli.stream.reader import ReadOptions
     from rtdw_cli.stream.types import parse_declarations
 
+    gc.freeze()  # or each full collection would walk the libraries, and delay a change by 40 ms
+    gc.enable()
     options = ReadOptions(names(key), parse_declarations(type_ or []), plain) if stdin else None
     request = Request(Queries(sql, name, file), warehouse, follow, tz, cursor, options, table, explain)
     sink: Sink

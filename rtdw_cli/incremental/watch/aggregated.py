@@ -17,7 +17,8 @@ def aggregate_sources(
     sources = {}
     for entry in catalog.entries(KIND).values():
         aggregate = from_entry(entry)
-        lineage = repr(aggregate.definition)
+        tables = [catalog.table(each.name) for each in aggregate.inputs.values()]
+        lineage = repr((aggregate.definition, [table and table.shape.types for table in tables]))
         for level in aggregate.levels:
             plain = level.result_table.lower()
             for name in wanted.keys() & {plain, plain + TO_DATE}:
@@ -25,7 +26,6 @@ def aggregate_sources(
                 if source is None or source.lineage != lineage:
                     source = Source({}, (), partial(identifier, name), lineage, has_log=False)
                 source.reads_clock = level.grain is not None and (name != plain or "is_open" in wanted[name])
-                tables = (catalog.table(each.name) for each in aggregate.inputs.values())
                 source.has_moved = any(table is None or table.last_seq > after for table in tables)
                 sources[name] = source
     return sources
