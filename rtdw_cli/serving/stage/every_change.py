@@ -69,6 +69,8 @@ class EveryChange:
         def watched() -> Iterator[pa.RecordBatch]:
             try:
                 yield from chain([first], chunks)
+            except GeneratorExit:  # the writer has stopped, for a reason of its own
+                raise
             except BaseException as failure:
                 failures.append(failure)
                 raise
