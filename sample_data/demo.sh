@@ -94,5 +94,17 @@ step "Standing queries print their results, then only what changes: live with -f
     'rtdw-capture "sqlite://$PWD/shop.db" | rtdw-load' \
     'rtdw-watch -q standing.sql --cursor board --format text'
 
+step "An aggregate keeps sales by city at several grains. It has the newest orders even before its next run." \
+    "rtdw-agg add sales 'select city, sum(total) as sales, count(*) as orders from orders group by city' --time ordered_at --grain 15m,1h,1d" \
+    'python shop.py trade shop.db --orders 5' \
+    'rtdw-capture "sqlite://$PWD/shop.db" | rtdw-load' \
+    "rtdw-query --format table 'select sum(orders) as aggregated, (select count(*) from orders) as in_detail from agg.sales_1d'" \
+    'rtdw-agg run' \
+    'rtdw-agg show sales --grain 1h --format chart'
+
+step "A query on the detail is now answered from the aggregate, and today can be set beside the same part of yesterday." \
+    "rtdw-query --explain --format table $sales 2>&1" \
+    "rtdw-query --format table 'select bucket, is_open, sum(sales) as so_far from agg.sales_1d_to_date group by all order by bucket'"
+
 # Steps for further commands go above this line.
 printf '\n# To go on by yourself:\nexport PATH=%q:$PATH RTDW_WAREHOUSE=%q\n' "$(dirname "$(command -v rtdw)")" "$PWD/warehouse"

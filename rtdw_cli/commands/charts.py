@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rtdw_cli.commands.tables import printable
 
 COLOURS = ("cyan", "yellow", "green", "magenta", "blue", "red")
-_HEIGHT = 14
+_HEIGHT = 13  # odd, so that there is a middle row
 
 
 class Line(NamedTuple):
@@ -30,9 +30,7 @@ def chart(
         return "(nothing to draw)"
     low, high = min(0, *finite), max(0, *finite)
     high = high if high > low else low + 1
-    ticks = {
-        row: _short(high - (high - low) * row / (height - 1)) for row in (0, (height - 1) // 2, height - 1)
-    }
+    ticks = {0: _short(high), height // 2: _short((low + high) / 2), height - 1: _short(low)}
     margin = max(map(len, ticks.values()))
     width = max(min(shutil.get_terminal_size().columns, 160) - margin - 3, 20)
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")

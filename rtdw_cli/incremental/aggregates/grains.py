@@ -56,8 +56,8 @@ def parse_grains(names: Sequence[str]) -> list[Grain]:
 class Calendar(NamedTuple):
     """SQL for times in a zone. A time of a type with no zone is taken as what the wall clock showed.
 
-    Up to an hour, a bucket is a span of real time, so an hour that the clock repeats is two. Longer ones go by
-    the wall clock, so a day may have 25 hours. Weeks begin on Monday.
+    Up to an hour, a bucket is a span of real time, so an hour that the clock repeats is two. Longer ones go
+    by the wall clock, so a day may have 25 hours. Weeks begin on Monday.
     """
 
     tz: str
@@ -77,6 +77,13 @@ class Calendar(NamedTuple):
         since = f"(epoch_us({self.wall(time)}) % {width} + {width}) % {width}"
         micros = f"epoch_us({time}) - {since}" if grain.seconds <= DAY else f"epoch_us({start})"
         return f"CASE WHEN isfinite({time}) THEN make_timestamptz({micros}) ELSE {time} END"
+
+    def holding(self, grain: Grain, finer: Grain, bucket: str) -> str:
+        """The bucket that holds a finer one."""
+        if self._goes_by_wall(grain) and finer.seconds <= HOUR:
+            # Where the clock jumps by half an hour, an hour's start is before the jump and its rows after.
+            bucket = f"({bucket} + to_microseconds({finer.seconds * MICROSECONDS - 1}))"
+        return self.bucket(grain, bucket)
 
     def end(self, grain: Grain, bucket: str) -> str:
         """The first moment after a bucket."""
@@ -106,7 +113,7 @@ class Calendar(NamedTuple):
         return f"({months} + epoch_us({wall}) - epoch_us(date_trunc('month', {wall})))"
 
     def near(self, grain: Grain, starts: Sequence[int | None], time: str) -> str:
-        """A condition that holds throughout the buckets with these starts, and lets a scan skip row groups."""
+        """A condition that holds throughout the buckets with these starts. Scans then skip row groups."""
         known = sorted(start for start in starts if start is not None)
         if len(known) < len(starts) or not known:
             return "true" if starts else "false"
@@ -115,7 +122,8 @@ class Calendar(NamedTuple):
         gaps = [place for place in range(1, len(known)) if known[place] - slack > known[place - 1] + width]
         widest = sorted(sorted(gaps, key=lambda place: known[place - 1] - known[place])[: _MOST_RANGES - 1])
         ranges = (
-            f"{time} >= {self.moment(known[first] - slack)} AND {time} < {self.moment(known[last - 1] + width)}"
+            f"{time} >= {self.moment(known[first] - slack)}"
+            f" AND {time} < {self.moment(known[last - 1] + width)}"
             for first, last in zip([0, *widest], [*widest, len(known)], strict=True)
         )
         return "(" + " OR ".join(ranges) + ")"

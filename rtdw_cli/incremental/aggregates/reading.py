@@ -35,7 +35,7 @@ def snapshot_with(
     chosen: Callable[[Aggregate], bool],
     wanted: Callable[[str, str], bool] = lambda name, label: False,
 ) -> Iterator[tuple[Snapshot, list[Held]]]:
-    """The wanted tables and all that the chosen aggregates need, with their cursors as they were just then."""
+    """The wanted tables and all that the chosen aggregates need, with their cursors at that moment."""
 
     def read() -> list[Held]:
         with warehouse.catalog.transaction(writing=False):
@@ -133,5 +133,7 @@ def _to_date(refresh: Refresh, level: Level, grain: Grain, instant: str) -> str:
             pieces = union(
                 [f"SELECT * EXCLUDE ({GROUP}) FROM {below} WHERE {whole}", f"FROM {rest} WHERE NOT ({whole})"]
             )
-            groups = state.rolled_up(plan, pieces, [calendar.bucket(grain, BUCKET), *plan.key_names[1:]])
+            groups = state.rolled_up(
+                plan, pieces, [calendar.holding(grain, finer.grain, BUCKET), *plan.key_names[1:]]
+            )
         return refresh.keep(f"{level.name} to date", state.result(plan, groups))

@@ -25,7 +25,8 @@ from rtdw_cli.warehouse.snapshot import Snapshot
 from rtdw_cli.warehouse.views import TableViews
 
 WORK = "rtdw_work"  # the schema of working tables
-_MANY_CHANGES = 200_000  # past this and a third of all that a table has had, starting afresh is quicker
+_MANY_CHANGES = 200_000
+_WORTH_STARTING_AFRESH = 1 / 3
 _BAD_VALUE = (duckdb.ConversionException, duckdb.OutOfRangeException, duckdb.InvalidInputException)
 
 
@@ -56,7 +57,7 @@ class Refresh:
             cursor.seq is None
             or as_of is not None
             or _basis(self.aggregate) != _basis(aggregate)
-            or self._is_far_behind()
+            or self.is_behind_by(_WORTH_STARTING_AFRESH)
         )
         self._as_of = as_of
         self._touched: dict[str, Touched | None] = {}
@@ -65,6 +66,14 @@ class Refresh:
     def change_counts(self) -> dict[str, int]:
         """For the cursor to keep."""
         return {each.name: self.snapshot.tables[each.name].changes for each in self.aggregate.inputs.values()}
+
+    def is_behind_by(self, share: float) -> bool:
+        """Whether the changes since the last run are many, and over a share of all that a table has had."""
+        seen = self.cursor.state or {}
+        return any(
+            count - seen.get(name, 0) > max(_MANY_CHANGES, count * share)
+            for name, count in self.change_counts.items()
+        )
 
     def state(self, level: Level) -> str:
         touched = self.touched(level)
@@ -156,9 +165,9 @@ class Refresh:
 
     def _cascade(self, level: Level, finer: Level) -> Touched | None:
         below, plan = self._level(finer), level.plan
-        if below is None or level.grain is None:
+        if below is None or level.grain is None or finer.grain is None:
             return None
-        keys = [self.aggregate.calendar.bucket(level.grain, BUCKET), *plan.key_names[1:]]
+        keys = [self.aggregate.calendar.holding(level.grain, finer.grain, BUCKET), *plan.key_names[1:]]
         if self.afresh:
             return self._finish(level, self._nothing(level), state.rolled_up(plan, below.new, keys))
         named = ", ".join(f"{sql} AS {name}" for sql, name in zip(keys, plan.key_names, strict=True))
@@ -173,7 +182,7 @@ class Refresh:
         )
 
     def _old(self, level: Level, groups: str) -> str:
-        stored = self.stored(level.state_table, level.plan.state_columns)
+        stored = self._stored(level.state_table, level.plan.state_columns)
         nearby = f"(FROM {stored} WHERE {self.near(level.grain, groups, BUCKET)})"
         return self.keep(f"{level.name} old", _among(level, nearby, groups))
 
@@ -191,7 +200,7 @@ class Refresh:
     def _nothing(self, level: Level) -> str:
         return delta.empty(level.plan.state_columns | {GROUP: "VARCHAR"})
 
-    def stored(self, table: str, columns: dict[str, str]) -> str:
+    def _stored(self, table: str, columns: dict[str, str]) -> str:
         fields = "".join(
             f"CAST({identifier(name)} AS {type_}) AS {identifier(name)}, " for name, type_ in columns.items()
         )
@@ -199,10 +208,11 @@ class Refresh:
 
     def _overlaid(self, table: str, columns: dict[str, str], touched: Touched | None, new: str | None) -> str:
         if touched is None:
-            return self.stored(table, columns)
+            return self._stored(table, columns)
         if self.afresh:
             return f"(FROM {new})"
-        return f"(FROM {self.stored(table, columns)} ANTI JOIN {touched.old} USING ({GROUP}) UNION ALL FROM {new})"
+        untouched = f"FROM {self._stored(table, columns)} ANTI JOIN {touched.old} USING ({GROUP})"
+        return f"({untouched} UNION ALL FROM {new})"
 
     @cached_property
     def _changes(self) -> dict[str, str]:
@@ -219,13 +229,6 @@ class Refresh:
                 if self._has_rows(net):
                     found[label] = net
         return found
-
-    def _is_far_behind(self) -> bool:
-        seen = self.cursor.state or {}
-        return any(
-            count - seen.get(name, 0) > max(_MANY_CHANGES, count / 3)
-            for name, count in self.change_counts.items()
-        )
 
     def _has_rows(self, relation: str) -> bool:
         return bool(self.connection.execute(f"SELECT 1 FROM {relation} LIMIT 1").fetchall())

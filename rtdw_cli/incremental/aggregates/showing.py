@@ -56,7 +56,8 @@ class Showing:
         texts = [f"coalesce(CAST({identifier(each)} AS VARCHAR), 'NULL')" for each in aggregate.group_columns]
         group = f"concat_ws(', ', {', '.join(texts)})" if texts else literal(measure.name)
         points = f"""(
-            SELECT {group} AS name, epoch_us(bucket) AS "at", epoch_us({aggregate.calendar.end(grain, "bucket")}) AS until,
+            SELECT {group} AS name, epoch_us(bucket) AS "at",
+                epoch_us({aggregate.calendar.end(grain, "bucket")}) AS until,
                 strftime(bucket, '{"%Y-%m-%d" if grain.seconds >= 86400 else "%Y-%m-%d %H:%M"}')
                     || if(is_open, ' (open)', '') AS label,
                 CAST({identifier(measure.name)} AS DOUBLE) AS value

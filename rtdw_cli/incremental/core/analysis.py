@@ -36,8 +36,9 @@ def analyze(
 ) -> Plan:
     """ORDER BY is ignored, unless `across_groups`, which also allows windows and LIMIT over the groups.
 
-    `first_key` is a column or an expression to group by as well, as `_first`. `clock` allows now() and its like.
+    `first_key` is a column or an expression to group by as well, as `_first`. `clock` allows now().
     """
+    connection.extract_statements(sql)  # DuckDB explains a mistake better
     select = parse(sql)
     if not isinstance(select, exp.Select):
         raise Unmaintainable("it is not a single SELECT")
@@ -124,7 +125,7 @@ class _Analysis:
             self._keys.setdefault(write(key), f"_k{len(self._keys)}")
         values = [write(self._over_state(item)) for item in self._items]
         having = write(self._after_grouping(clauses["having"].this)) if clauses.get("having") else None
-        ending = self._ending() if self._across_groups else ""
+        ending = self._ending([name.lower() for name, _ in columns]) if self._across_groups else ""
         keys = [(name, sql) for sql, name in self._keys.items()]
         if first_key is not None:
             keys.insert(0, ("_first", write(self._column_or_expression(first_key))))
@@ -158,12 +159,13 @@ class _Analysis:
         ]
 
     def _column_or_expression(self, text: str) -> Node:
-        try:
-            return self._scope.resolve(exp.column(text, quoted=True))
-        except Unmaintainable:
-            node = parse(text)
+        names = [name.lower() for _, name in self._scope.star]
+        node = exp.column(text, quoted=True) if text.lower() in names else parse(text)
         if any(map(is_volatile, node.walk())) or node.find(exp.Query):
             raise Unmaintainable(f"{text} does not depend on the row alone")
+        for column in node.find_all(exp.Column):
+            if not column.table and names.count(column.name.lower()) > 1:
+                raise Unmaintainable(f"several of its tables have {column.name}; write TABLE.{column.name}")
         return self._scope.resolve(node)
 
     def _grouping(self) -> list[Node]:
@@ -213,25 +215,35 @@ class _Analysis:
 
         return self._over_state(rewrite(clause, replace))
 
-    def _ending(self) -> str:
+    def _ending(self, names: list[str]) -> str:
+        """`names` are the outputs', in lower case."""
         clauses, words = self._select.args, []
         if clauses.get("qualify"):
             words.append(f"QUALIFY {write(self._after_grouping(clauses['qualify'].this))}")
         if clauses.get("order"):
             order = clauses["order"].copy()
             for each in order.expressions:
-                each.set("this", self._sort_key(bare(each.this)))
+                each.set("this", self._sort_key(bare(each.this), names))
             words.append(write(order))
         words += [write(clauses[name]) for name in ("limit", "offset") if clauses.get(name)]
         return " ".join(words)
 
-    def _sort_key(self, node: Node) -> Node:
+    def _sort_key(self, node: Node, names: list[str]) -> Node:
         if node.is_int or isinstance(node, exp.Var):  # a position, or ALL
             return node
-        is_name = isinstance(node, exp.Column) and not node.table
-        aliased = self._scope.aliases.get(node.name.lower()) if is_name else None
-        if aliased is not None:
-            return exp.Literal.number(1 + [item is aliased for item in self._items].index(True))
+        if isinstance(node, exp.Column) and not node.table and node.name.lower() in names:
+            if (
+                len(
+                    {
+                        write(self._items[place])
+                        for place, name in enumerate(names)
+                        if name == node.name.lower()
+                    }
+                )
+                > 1
+            ):
+                raise Unmaintainable(f"it sorts by {node.name}, which names two columns")
+            return exp.Literal.number(1 + names.index(node.name.lower()))
         return self._after_grouping(node)
 
     def _type_of(self, sql: str) -> str:

@@ -44,7 +44,7 @@ class Measures:
     def value(self, node: Node) -> str:
         """SQL over the state for a call whose columns are resolved."""
         call, condition = (node.this, node.expression.this) if isinstance(node, exp.Filter) else (node, None)
-        function = function_name(call) or ""
+        function = function_name(call.this if isinstance(call, exp.WithinGroup) else call) or ""
         arguments = [bare(each) for each in call.expressions]
         if function in ("count", "count_star") and all(
             isinstance(each, exp.Star | exp.Literal) for each in arguments

@@ -14,7 +14,9 @@ from rtdw_cli.incremental.navigator.moments import TIME, witnesses
 from rtdw_cli.sql.quoting import identifier
 
 # The others depend on the order of rows, or on chance.
-_DETERMINED = re.compile(r"count(_?if)?|sum|avg|mean|min|max|median|mad|(quantile|stddev|var)(_\w+|iance)?")
+_DETERMINED = re.compile(
+    r"count(_?if)?|sum|avg|mean|min|max|median|mad|(quantile|percentile|stddev|var)(_\w+|iance)?"
+)
 _ZONED = re.compile(r"(?i)timestamptz|timetz|time zone|timezone|to_timestamp|strptime|current_")
 
 
@@ -31,7 +33,7 @@ class Match(NamedTuple):
 
 
 def state_of(plan: Plan, match: Match, aggregate: Aggregate, stored: str) -> str:
-    """The query's own state, from that of one of the aggregate's levels. `_merged` counts the groups in each."""
+    """The query's own state, from that of a level. `_merged` counts the level's groups in each."""
     time = f", CAST({BUCKET} AS {aggregate.time.type}) AS {TIME}" if aggregate.grains else ""
     fields = [f"{sql} AS {name}" for sql, name in zip(match.keys, plan.key_names, strict=True)]
     fields += ["CAST(coalesce(sum(_state._count), 0) AS BIGINT) AS _count", "count(*) AS _merged"]

@@ -78,9 +78,12 @@ def _keeps_order(parent: Node, child: Node) -> bool:
     if isinstance(parent, exp.Cast):
         return parent.to.is_type("date", "timestamp", "timestampntz", "timestamptz")
     if isinstance(parent, exp.Add | exp.Sub):
-        is_interval = isinstance(parent.expression, exp.Interval)
+        step = parent.expression
+        is_interval = isinstance(step, exp.Interval) or (
+            isinstance(step, exp.Cast) and step.to.is_type("interval")
+        )
         # Adding a month to the 30th and to the 31st can give the same day.
-        return is_interval and not re.search("(?i)mon|quarter|y(ea)?r|decade|cent", write(parent.expression))
+        return is_interval and not re.search(r"(?i)mon|quarter|\by|decade|cent|millenn", write(step))
     if isinstance(parent, exp.AtTimeZone):
         return child is parent.this
     name = function_name(parent)

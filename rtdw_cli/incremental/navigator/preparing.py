@@ -1,4 +1,4 @@
-"""What rtdw-query does about aggregates: fresh views of those that it names, and the navigator for the rest."""
+"""Aggregates for rtdw-query: fresh views of those that it names, and the navigator for the rest."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

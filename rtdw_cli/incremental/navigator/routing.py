@@ -22,6 +22,8 @@ from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import literal
 from rtdw_cli.warehouse.snapshot import Snapshot
 
+_WORTH_CATCHING_UP = 1 / 50  # a change costs about as much as reading 50 rows
+
 
 class Navigator:
     def __init__(
@@ -36,8 +38,8 @@ class Navigator:
         for aggregate, cursor in held:
             with self._noting([aggregate.name]):
                 refresh = Refresh(connection, snapshot, aggregate, cursor, spill)
-                if refresh.afresh:
-                    raise Mismatch("it must first be built anew, by rtdw-agg run")
+                if refresh.afresh or refresh.is_behind_by(_WORTH_CATCHING_UP):
+                    raise Mismatch("it is so far behind that the detail is quicker; run rtdw-agg run")
                 self._refreshes.append(refresh)
 
     def route(self, sql: str) -> str:

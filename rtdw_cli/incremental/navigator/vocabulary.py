@@ -1,4 +1,4 @@
-"""Ruling an aggregate out by a query's words alone. This runs for every query, so it imports next to nothing."""
+"""Ruling an aggregate out by a query's words alone. Every query runs this, so it imports nothing new."""
 
 import re
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,7 +16,10 @@ _SUMMARY = re.compile(
     r"count(_star|_?if)?|sum|avg|mean|min|max|median|mad|(quantile|percentile|stddev|var|bool|bit)(_\w+|iance)?"
 )
 # These may be a column's name in one place and the language's in another.
-_KEYWORDS = "by date day desc end filter first from group hour last left limit month on order time timestamp to week year zone"
+_KEYWORDS = (
+    *("by", "desc", "end", "filter", "first", "from", "group", "last", "left", "limit", "on", "order", "to"),
+    *("date", "day", "hour", "month", "time", "timestamp", "week", "year", "zone"),
+)
 
 
 class Shortlist(NamedTuple):
@@ -84,7 +87,7 @@ def _objection(vocabulary: dict[str, Any], tokens: list[str], columns: dict[str,
     used = {
         word for before, word, after in neighbours if after != "(" and (before == "(" or word not in aliases)
     }
-    if lacking := (used & ours).difference(others, vocabulary["read"], _KEYWORDS.split(), columns):
+    if lacking := (used & ours).difference(others, vocabulary["read"], _KEYWORDS, columns):
         return f"it does not read {min(lacking)}"
     measured = ours.difference(others, vocabulary["grouped"])
     for function, opening, name, closing in zip(tokens, tokens[1:], tokens[2:], tokens[3:], strict=False):
