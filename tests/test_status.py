@@ -13,6 +13,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from rtdw_cli.amounts import short_count, short_size, short_time
+from tests.postgres_server import running_server
 from tests.toolkit import ROOT, eventually, parse, require
 
 SHOP = shlex.quote(str(ROOT / "sample_data" / "shop.py"))
@@ -78,6 +79,22 @@ def test_lag_and_held_log(rtdw):
     assert problems(rtdw, "--max-lag", "1h", "--source", "ahead", "--source", "gone") == [
         "source gone: it has never been loaded."
     ]
+
+
+def test_a_postgres_source_tells_its_lag_and_log(rtdw):
+    with running_server() as server:
+        shop = server.database()
+        shop.execute("CREATE TABLE t (id int PRIMARY KEY)", "INSERT INTO t VALUES (1)")
+        pipeline = rtdw.start(f"rtdw-capture {shop.url} --name shop -f | rtdw-load")
+
+        def reported():
+            lines = parse(rtdw.run("status", status=None).stdout)
+            return [line for line in lines if line.get("held_bytes") is not None]
+
+        [found] = eventually(reported)
+        rtdw.stop(pipeline)
+    assert found["name"] == "shop" and 0 <= found["lag_seconds"] < 3600
+    assert problems(rtdw, "--max-lag", "1h") == [] and len(problems(rtdw, "--max-lag", "0")) == 1
 
 
 def test_a_silent_source_is_a_problem_unasked_only_if_it_keeps_a_log(rtdw):

@@ -197,6 +197,12 @@ def test_commits_of_many_batches_keep_their_order_across_tables(rtdw):
     assert rtdw.run("tail").stdout == output
 
 
+def test_rows_too_wide_for_the_usual_memory(rtdw):
+    rows = [{"id": id_} | {f"c{n}": f"{id_ + n:020}" for n in range(300)} for id_ in range(2500)]
+    rtdw.load([*rows, *({"id": row["id"]} for row in rows)], "--table", "t", "--key", "id")
+    assert [old for *_, old in changes(rtdw.run("tail").stdout)] == [None] * len(rows) + rows
+
+
 def test_mistakes_get_a_message_and_no_output(rtdw):
     assert "no warehouse" in rtdw.run("tail", status=1).stderr
     rtdw.load([{"_table": "a", "x": 1}, {"_table": "b", "y": 1}, "not json"], status=65)

@@ -6,6 +6,7 @@ import pty
 import re
 import signal
 import subprocess
+from pathlib import Path
 
 from tests.test_tail import changes, history, load
 from tests.toolkit import eventually, parse
@@ -85,6 +86,17 @@ def test_a_follower_waits_for_its_table_and_ends_with_its_reader(rtdw):
     put(rtdw, 2, table="later")
     assert follower.wait(60) == 0
     assert parse(follower.stdout.read().decode())[0]["id"] == 2
+
+
+def test_a_signal_ends_a_long_query_quietly(rtdw):
+    put(rtdw, 1)
+    endless = "(select sum(hash(range)) from range(1e15::bigint)) > 0"
+    tail = rtdw.start(f"exec rtdw-tail --where 'id = 1 and {endless}'", stderr=subprocess.PIPE)
+    stat = Path(f"/proc/{tail.pid}/stat")
+    eventually(lambda: int(stat.read_text().split()[13]) > os.sysconf("SC_CLK_TCK"))  # a second of CPU
+    tail.terminate()
+    assert tail.wait(60) == 128 + signal.SIGTERM
+    assert tail.stderr.read() == b""
 
 
 def test_a_terminal_gets_the_last_ten_changes_in_colour(rtdw):

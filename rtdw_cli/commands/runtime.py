@@ -16,6 +16,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from rtdw_cli.errors import Failure
+from rtdw_cli.interrupts import interrupt_all
 from rtdw_cli.progress import Report, unreported
 
 DEFAULT_WAREHOUSE = Path("warehouse")
@@ -96,6 +97,7 @@ class _Stopped(BaseException):
 def _stop(number: int, frame: FrameType | None) -> NoReturn:
     signal.signal(number, signal.SIG_DFL)  # a second one stops at once
     _signals.append(number)
+    interrupt_all()
     raise _Stopped(number)
 
 

@@ -15,7 +15,7 @@ from rtdw_cli.sql.connection import Connection
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.writing import rows_in
 
-_FIRST_MEGABYTES, _MOST_MEGABYTES = 160, 20_000
+_FIRST_MEGABYTES, _MOST_MEGABYTES = 128, 20_000
 _GROWTH = 1.5
 _SAMPLED_FILES = 3
 MEMORY = f"{_FIRST_MEGABYTES}MB"
@@ -28,6 +28,9 @@ class Budget:
         self.scratch = scratch
         self._connection = connection
         self._megabytes = _FIRST_MEGABYTES
+        # By default it keeps hundreds of megabytes that it has freed.
+        for threshold in ("allocator_flush_threshold", "allocator_bulk_deallocation_flush_threshold"):
+            connection.execute(f"SET {threshold} = '16MB'")
 
     def execute(self, sql: str) -> None:
         while True:
