@@ -1,13 +1,18 @@
 """DuckDB connections, set up one way everywhere."""
 
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import duckdb
 
 from rtdw_cli.errors import UsageError
+from rtdw_cli.interrupts import RUNNING
 from rtdw_cli.sql.quoting import literal
 
 Connection = duckdb.DuckDBPyConnection
+
+_MOST_DOUBLINGS = 5
 
 
 def connect(spill: Path, memory: str | None = None, tz: str = "UTC") -> Connection:
@@ -23,8 +28,23 @@ def connect(spill: Path, memory: str | None = None, tz: str = "UTC") -> Connecti
         # Each thread needs its own buffers, so a small budget can't feed many.
         config |= {"memory_limit": memory, "threads": 2}
     connection = duckdb.connect(config=config)
+    RUNNING.add(connection)
     try:
         connection.execute(f"SET GLOBAL TimeZone = {literal(tz)}")
     except duckdb.Error:
         raise UsageError(f"{tz!r} is not a time zone.", "Name one such as UTC or Europe/Oslo.") from None
     return connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
+
+
+def run_with_room(connection: Connection, sql: str) -> list[Any]:
+    """Run a statement, with more than the budget if it must: DuckDB can't spill a batch of huge values."""
+    [(budget,)] = connection.execute("SELECT current_setting('memory_limit')").fetchall()
+    size, unit = budget.split()
+    try:
+        for doublings in range(1, _MOST_DOUBLINGS + 1):
+            with suppress(duckdb.OutOfMemoryException):
+                return connection.execute(sql).fetchall()
+            connection.execute(f"SET memory_limit = '{float(size) * 2**doublings} {unit}'")
+        return connection.execute(sql).fetchall()
+    finally:
+        connection.execute(f"SET memory_limit = '{budget}'")

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from rtdw_cli.errors import BadData, Failure
 from rtdw_cli.progress import Report, unreported
+from rtdw_cli.stream.memory import reuse_buffers
 from rtdw_cli.stream.formats import original_path
 
 BLOCK_BYTES = 4 << 20
@@ -67,6 +68,7 @@ class Input:
         self._unread = b""
         self.closed = False
         widen_pipe(self._file.fileno())
+        reuse_buffers()
 
     def read(self, size: int) -> bytes:
         """What has arrived of the raw input, up to `size`. It waits only for the first byte."""
@@ -132,7 +134,7 @@ class Input:
 
 
 def whole_records(
-    chunks: Iterable[bytes], name: str, records_end: Callable[[bytes], int], longest: int = MAX_LINE_BYTES
+    chunks: Iterable[bytes], name: str, records_end: Callable[[bytes], int]
 ) -> Iterator[tuple[bytes, bool]]:
     """Blocks of whole records, each with True. Whatever follows the last record's end comes with False."""
     started: list[bytes] = []
@@ -143,7 +145,7 @@ def whole_records(
         # A very long record is not searched again for every chunk of it.
         if (
             held < 2 * BLOCK_BYTES
-            or held >= min(tried * 2, longest)
+            or held >= min(tried * 2, MAX_LINE_BYTES)
             or (len(chunk) < _PIPE_BYTES and b"\n" in chunk)
         ):
             data = b"".join(started)
@@ -151,9 +153,9 @@ def whole_records(
                 yield data[:end], True
             held = tried = len(data) - end
             started = [data[end:]] if held else []
-        if held > longest:
+        if held > MAX_LINE_BYTES:
             raise BadData(
-                f"{name}: a line is longer than the limit of {longest >> 20} MB.",
+                f"{name}: a line is longer than the limit of {MAX_LINE_BYTES >> 20} MB.",
                 "The input must have one JSON object, or one CSV record, a line.",
             )
     data = b"".join(started)

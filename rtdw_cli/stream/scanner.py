@@ -3,6 +3,10 @@
 It raises at most surprises, and the checks here catch the rest. Any surprise sends the lines the exact way.
 """
 
+import json
+import re
+from os.path import commonprefix
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,6 +21,8 @@ from rtdw_cli.stream.shape import MAX_COLUMNS, RESERVED
 Expected = dict[str, pa.DataType | None]  # None: only the exact way will do
 
 _SAMPLE_LINES = 64
+_START_BYTES = 256
+_OUR_START = re.compile(rb'\{"_table":"[\w.]+","_op":"\w+",(?:"_tx":[1-9]\d{0,17},)?(?:"_ts":"[\w:.+-]+",)?"')
 _PIECE_BYTES = 512 << 10  # what stays in the processor's cache is parsed a fifth faster
 
 
@@ -90,6 +96,7 @@ def _scan_natively(
 ) -> Scan | None:
     if not look_like_objects(lines):
         return None
+    shared, lines = _without_shared_start(lines)
     if options.unexpected_field_behavior == "ignore" and not is_utf8(lines):
         return None
     data = joined_bytes(lines)
@@ -103,6 +110,10 @@ def _scan_natively(
     if table.num_rows != len(lines):  # two objects on a line
         return None
     columns = {name: whole(array) for name, array in zip(table.column_names, table.columns, strict=True)}
+    for name, value in shared.items():
+        if name in columns and columns[name].null_count < len(lines):  # a line has it twice
+            return None
+        columns[name] = pa.repeat(value, len(lines))
     before, unchanged = columns.pop("_before"), columns.pop("_unchanged")
     scan = Scan(
         _cells(columns, keep_empty), unchanged=unchanged if unchanged.null_count < len(lines) else None
@@ -116,6 +127,18 @@ def _scan_natively(
         if cells.values.type == pa.float64()
     ]
     return scan if not doubles or _doubles_are_exact(lines, doubles) else None
+
+
+def _without_shared_start(lines: pa.StringArray) -> tuple[dict[str, str | int], pa.StringArray]:
+    """The members that all lines begin with, as those of one transaction do, and the lines without them."""
+    raw = lines.view(pa.binary())
+    if len(lines) > _SAMPLE_LINES:
+        ends = [raw[index].as_py()[:_START_BYTES] for index in (0, len(lines) // 2, -1)]
+        start = _OUR_START.match(commonprefix(ends))
+        if start and pc.all(pc.starts_with(raw, start[0])).as_py():
+            rest = pc.binary_replace_slice(raw, 1, start.end() - 1, b"").view(pa.string())
+            return json.loads(start[0][:-2] + b"}"), rest
+    return {}, lines
 
 
 def _cells(columns: dict[str, pa.Array], keep_empty: bool) -> dict[str, Cells]:

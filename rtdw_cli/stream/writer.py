@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from rtdw_cli.stream.arrays import Indices, joined_bytes, whole
 from rtdw_cli.stream.blocks import widen_pipe
 from rtdw_cli.stream.events import OPS, Batch, Control, Declared, ForeignKey, Rows, Schema
+from rtdw_cli.stream.memory import reuse_buffers
 from rtdw_cli.stream.spelling import Piece, concatenate, json_pieces
 from rtdw_cli.stream.types import UNKNOWN
 
@@ -22,6 +23,7 @@ class Writer:
     def __init__(self, descriptor: int = 1) -> None:
         self.descriptor = descriptor
         widen_pipe(descriptor)
+        reuse_buffers()
 
     def control(self, line: Control) -> None:
         self.write(_ENCODER.encode(line) + b"\n")

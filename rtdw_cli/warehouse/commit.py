@@ -36,7 +36,11 @@ class Committer:
 
         pa.default_memory_pool().release_unused()
         connection = connect(self.warehouse.scratch / "spill", _SETTLING_MEMORY)
-        return connection.execute("SET preserve_insertion_order = false")
+        return connection.execute(
+            "SET preserve_insertion_order = false; SET threads = 1;"
+            # A subplan that is used twice would be stored whole, where scanning it twice takes no memory.
+            " SET disabled_optimizers = 'common_subplan'"
+        )
 
     def commit(
         self, pending: Pending, seqs: int, also: Callable[[int], None] = lambda seq: None

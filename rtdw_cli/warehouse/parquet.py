@@ -5,7 +5,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-ROW_GROUP_ROWS = 122_880
+_ROW_GROUP_BYTES = 8 << 20  # a reader holds one in memory for each scan
 _STAMPS = ("_seq", "_ord", "_ts")
 
 
@@ -22,8 +22,13 @@ def open_writer(target: Path | pa.NativeFile, schema: pa.Schema, key: list[str])
     )
 
 
+def append(writer: pq.ParquetWriter, rows: pa.Table) -> None:
+    groups = rows.get_total_buffer_size() // _ROW_GROUP_BYTES + 1
+    writer.write_table(rows, row_group_size=len(rows) // groups + 1)
+
+
 def to_bytes(rows: pa.Table, key: list[str]) -> bytes:
     sink = pa.BufferOutputStream()
     with open_writer(sink, rows.schema, key) as writer:
-        writer.write_table(rows, ROW_GROUP_ROWS)
+        append(writer, rows)
     return bytes(sink.getvalue().to_pybytes())

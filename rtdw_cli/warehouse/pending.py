@@ -19,6 +19,7 @@ from rtdw_cli.warehouse.log_rows import file_names, log_rows
 
 _MEMORY_BYTES = 24 << 20
 _PART_ROWS = 2_000_000
+_PART_ROWS_TO_FILL = 400_000  # finding unchanged values takes memory for each row
 _OPEN_FILES = 64
 
 
@@ -40,8 +41,12 @@ class Part:
     def is_open(self) -> bool:
         return self._writer is not None
 
+    @property
+    def is_full(self) -> bool:
+        return self.rows >= (_PART_ROWS_TO_FILL if self.has_unchanged else _PART_ROWS)
+
     def takes(self, shape: Shape, has_unchanged: bool) -> bool:
-        has_room = not self.is_finished and self.rows < _PART_ROWS
+        has_room = not self.is_finished and not self.is_full
         return has_room and self.has_unchanged >= has_unchanged and self.shape == shape
 
     def file_type(self, name: str) -> str:
@@ -64,7 +69,7 @@ class Part:
         if self._writer is None:
             self._path = new_file()
             self._writer = parquet.open_writer(self._path, rows.schema, self._key)
-        self._writer.write_table(rows, parquet.ROW_GROUP_ROWS)
+        parquet.append(self._writer, rows)
 
     def finish(self, new_file: Callable[[], Path]) -> Path | bytes:
         """The part as Parquet. No more rows may be added."""
@@ -218,6 +223,6 @@ class Pending:
             part = by_size.pop()
             self._buffered_bytes -= part.buffered_bytes
             part.spill(self._new_file)
-            if part.rows >= _PART_ROWS or sum(each.is_open for each in self._buffering) > _OPEN_FILES:
+            if part.is_full or sum(each.is_open for each in self._buffering) > _OPEN_FILES:
                 part.finish(self._new_file)
                 self._buffering.remove(part)

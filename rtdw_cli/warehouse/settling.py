@@ -20,6 +20,7 @@ from rtdw_cli.warehouse.pieces import even_pieces, split
 from rtdw_cli.warehouse.records import BASE, DELTA, REALTIME, StoredColumn
 from rtdw_cli.warehouse.writing import rows_in
 
+_LONG_TEXT = 1_000
 _PIECE_BYTES = 96 << 20
 
 
@@ -92,7 +93,7 @@ def match_bag_deletes(era: Era, part: File) -> str:
         ), balances AS (
             SELECT value, _seq, _ord, _ts, _deleted,
                 sum(if(_deleted, -1, 1)) OVER (PARTITION BY value ORDER BY _ord) AS balance
-            FROM {everything} AS one JOIN wanted AS other ON {_equal(aliases)}
+            FROM {everything} AS one JOIN wanted AS other ON {_equal(era)}
         ), effective AS (
             -- A delete finds nothing when it takes the balance to a new low, below zero.
             FROM balances QUALIFY balance >= least(0, min(balance) OVER (
@@ -118,12 +119,13 @@ def differences(
     """
     both = era.only([*era.of_kind(BASE, DELTA, REALTIME), *contents])
     pieces = even_pieces(both, sum(segment.rows for segment, _ in both.files), rows_in(both, _PIECE_BYTES))
-    aliases = [column.alias for column in era.table.live_columns]
     stamped = "{}::BIGINT AS _seq, {}::BIGINT AS _ord, make_timestamptz({}) AS _ts".format(*stamps)
     with split(warehouse, era, pieces) as olds, split(warehouse, era.only(contents), pieces) as news:
         for old, new in zip(map(Era.present, olds), map(Era.present, news), strict=True):
             yield f"""(
-                SELECT *, false AS _deleted FROM {new} AS one ANTI JOIN {old} AS other ON {_equal(aliases)}
+                SELECT *, false AS _deleted FROM {new} WHERE _ord IN (
+                    SELECT one._ord FROM {new} AS one ANTI JOIN {old} AS other ON {_equal(era)}
+                )
                 UNION ALL BY NAME
                 SELECT {era.keys}, {stamped}, true AS _deleted FROM {old} ANTI JOIN {new} USING ({era.keys})
             )"""
@@ -141,5 +143,16 @@ def fits(eras: Sequence[Era], column: StoredColumn, type_: str) -> bool:
     )
 
 
-def _equal(aliases: Sequence[str]) -> str:
-    return " AND ".join(f"one.{alias} IS NOT DISTINCT FROM other.{alias}" for alias in aliases)
+def _equal(era: Era) -> str:
+    """Whether the rows `one` and `other` are equal. Long texts go by their hashes, to keep a join small."""
+
+    def compared(column: StoredColumn, row: str) -> str:
+        value = f"{row}.{column.alias}"
+        if types.stored_as(column.type) != types.TEXT:
+            return value
+        return f"if(strlen({value}) > {_LONG_TEXT}, '#' || sha256({value}), '=' || {value})"
+
+    columns = era.table.live_columns
+    return " AND ".join(
+        f"{compared(each, 'one')} IS NOT DISTINCT FROM {compared(each, 'other')}" for each in columns
+    )

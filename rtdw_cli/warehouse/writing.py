@@ -3,13 +3,14 @@
 import json
 from pathlib import Path
 
+from rtdw_cli.sql.connection import run_with_room
 from rtdw_cli.sql.quoting import identifier, literal
 from rtdw_cli.stream import types
 from rtdw_cli.warehouse.era import ENDS, STAMPS, Era
 from rtdw_cli.warehouse.folder import Warehouse, Written
 from rtdw_cli.warehouse.records import BASE, CLOSED, DELTA, REALTIME, Segment, layout_of
 
-_ROW_GROUP_BYTES = 32 << 20
+_ROW_GROUP_BYTES = {BASE: 24 << 20, CLOSED: 24 << 20, DELTA: 8 << 20, REALTIME: 8 << 20}
 ROW_GROUP_ROWS = 122_880
 
 
@@ -30,11 +31,10 @@ def write_segment(
     rows = f"(FROM {relation} ORDER BY {order})" if order else relation
     path = path or warehouse.new_file()
     # Version 2 stores sorted keys as differences, which reads three times as fast.
-    group_rows = min(ROW_GROUP_ROWS, rows_in(era, _ROW_GROUP_BYTES))
+    group_rows = min(ROW_GROUP_ROWS, rows_in(era, _ROW_GROUP_BYTES[kind]))
     options = f"FORMAT parquet, PARQUET_VERSION v2, ROW_GROUP_SIZE {group_rows}"
-    [(count,)] = era.connection.execute(
-        f"COPY (SELECT {', '.join(fields)} FROM {rows}) TO {literal(str(path))} ({options})"
-    ).fetchall()
+    copy = f"COPY (SELECT {', '.join(fields)} FROM {rows}) TO {literal(str(path))} ({options})"
+    [(count,)] = run_with_room(era.connection, copy)
     if not count:
         path.unlink()
         return None
