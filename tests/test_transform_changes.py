@@ -213,6 +213,7 @@ def test_a_bag_cannot_find_a_row_that_was_computed_by_chance(rtdw):
     ("sql", "reason"),
     [
         ("select city from people", "id is the key of people"),
+        ("select id, geomean(id) from people", "needs other rows"),
         ("select id % 2 as id from people", "id is the key of people"),
         ("select id, n from people, range(2) r(n)", "became several"),
         ("select * exclude (mail) from people", "people has no column mail"),

@@ -166,6 +166,12 @@ def test_lookups_of_each_format(rtdw):
     ]
 
 
+def test_a_lookup_without_the_column_shows_its_header(rtdw):
+    (rtdw.folder / "a.csv").write_text("code,name\n")
+    result = rtdw.run("transform", "from stdin join 'a.csv' using (id)", stdin='{"id":1}', status=2)
+    assert "The columns of a.csv: code, name" in result.stderr
+
+
 def test_lookups_are_read_again_when_they_change(rtdw):
     def ask():
         process.stdin.write(b'{"id":1}\n')
@@ -223,6 +229,7 @@ def test_what_a_rule_needs_is_checked_before_any_input(rtdw, sql, reason):
         ("select 1", "must begin with a table"),
         ("select _op from t", "_op is part of the change"),
         ("from t; from T", "rules.sql:1 already writes"),
+        ("select #1 from t", "no fixed order"),
         ("delete from t", "must be a SELECT"),
         ("from t;\n\nselect a b c from u", "rules.sql:3: syntax error"),
         ("-- nothing", "no rule"),

@@ -1,9 +1,9 @@
 """What a rule makes of changes, so that loading them gives the rule's SELECT of the source's table."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import msgspec
 import numpy as np
 import pyarrow.compute as pc
 
@@ -119,7 +119,7 @@ def _removals(plan: Plan, changes: Changes, image: Image, rows: Indices, may_hav
     if may_have_key and len(rows):
         doubtful = [name for name in plan.reads if not image.has(name)[rows].all()]
         if doubtful:
-            sent = map(msgspec.json.decode, changes.lines.take(rows).to_pylist())
+            sent = map(json.loads, changes.lines.take(rows).to_pylist())
             partial = rows[[not (line.get("_before") or line).keys() >= set(doubtful) for line in sent]]
     whole = _surely(plan, changes, image, _except(rows, partial), plan.outputs)
     return [whole, _unfiltered(plan, changes, image, partial)]

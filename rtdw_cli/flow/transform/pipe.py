@@ -114,9 +114,10 @@ class Transformer:
         self._first_line = 1
 
     def scanner_for(self, name: str | None) -> Scanner | None:
-        if name in self._tables:
-            return self._tables[name].scanner
-        return self._scanners[name] if self._label(name) else None
+        if not self._label(name):
+            return None
+        table = self._tables.get(name or self._options.table)
+        return table.scanner if table else self._scanners[name]
 
     def take(self, block: Block) -> None:
         routed = block.routed
@@ -144,7 +145,7 @@ class Transformer:
         for table in self._tables.values():
             table.finish()
         passed = sorted(name.lower() for name in self._passed if name)
-        met = {self._label(name) for name in self._tables}
+        met = {table.rules[0].table.lower() for table in self._tables.values()}
         return [
             f"{own[0].place}: no {own[0].table} came, and {meant} passed unchanged. Did you mean {meant}?"
             for label, own in self._rules.items()
@@ -168,6 +169,7 @@ class Transformer:
     def _take_control(self, block: Block, place: int, line: ControlLine) -> None:
         if isinstance(line, Open):
             self._open = line
+            self._snapshots.clear()
         elif isinstance(line, Reject) and (self._label(line.table) or not line.table):
             table = self._table(line.table) if line.table else None
             block.controls.append((place, censored(line, self._clear_columns(table))))
@@ -217,13 +219,11 @@ class Transformer:
         return next((label.lower() for label in labels if label.lower() in self._rules), None)
 
     def _table(self, name: str | None) -> RuledTable:
+        rules, name = self._rules[self._label(name) or ""], name or self._options.table
         if name not in self._tables:
-            rules = self._rules[self._label(name) or ""]
-            sent_as = name or self._options.table
-            table = RuledTable(self._connection, sent_as, rules, self._options.reading, sent_as or STDIN)
-            for output in table.output_names:
+            self._tables[name] = RuledTable(self._connection, name, rules, self._options.reading)
+            for output in self._tables[name].output_names:
                 self._check_freshness(output)
-            self._tables[name] = table
         return self._tables[name]
 
     def _let_pass(self, name: str | None) -> None:

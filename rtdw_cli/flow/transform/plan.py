@@ -10,10 +10,11 @@ from duckdb.sqltypes import DuckDBPyType
 
 from rtdw_cli.flow.transform import syntax
 from rtdw_cli.flow.transform.rules import Rule
-from rtdw_cli.flow.transform.scope import Scope, UnknownColumn
+from rtdw_cli.flow.transform.scope import ROW, Scope, UnknownColumn
 from rtdw_cli.flow.transform.syntax import Node
 from rtdw_cli.sql import spelling
 from rtdw_cli.sql.connection import Connection
+from rtdw_cli.sql.quoting import identifier
 from rtdw_cli.stream import types
 from rtdw_cli.stream.shape import RESERVED, Shape
 
@@ -104,7 +105,7 @@ class Plan:
             # Bare names too, for DuckDB to say if one is ambiguous.
             bare = [each for each in self.rule.select["select_list"] if scope.source_column(each)]
             checked = [syntax.spell_expression(connection, each) for each in bare if scope.join_sql]
-            fields = [*computed.values(), *checked, "1"]
+            fields = [*computed.values(), *checked, ROW]
             found = connection.sql(f"{scope.query(fields)} WHERE {self.where}").types
         except duckdb.Error as error:
             raise self._explain(error) from None
@@ -155,6 +156,14 @@ class Plan:
             is_ours = not match[2] or match[2].lower() == (first["alias"] or first["table_name"]).lower()
             if is_ours and name.lower() not in map(str.lower, self._types):
                 return UnknownColumn(name, "Referenced table" in message)
+        if ROW in message and "GROUP BY" in message:  # an aggregate inside a macro
+            return self.rule.refusal("an aggregate needs other rows, but a rule sees one at a time.")
+        if self.rule.lookups and re.search("right side of join|does not have a column", message):
+            held = {
+                name: self.connection.sql(f"FROM {identifier(name)}") for name in sorted(self.rule.lookups)
+            }
+            headers = (f"The columns of {name}: {', '.join(each.columns)}" for name, each in held.items())
+            return self.rule.refusal(message, "\n".join(headers))
         if self.unseen:
             message += f" No row has had {', '.join(self.unseen)}."
         remedy = "To read a column as another type, cast it, or declare it: --type COLUMN=TYPE"

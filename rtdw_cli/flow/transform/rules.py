@@ -124,6 +124,8 @@ def _rule(connection: Connection, place: str, comments: str, sql: str) -> Rule:
     if obstacle := next(_needs_other_rows(connection, select, first, joins), None):
         raise UsageError(f"{obstacle} needs other rows, but a rule sees one at a time.", _WHOLE_TABLES)
     for node in syntax.walk(select):
+        if node.get("class") == "POSITIONAL_REFERENCE":
+            raise UsageError("a row's columns have no fixed order, so #N can't be used.", "Name the column.")
         if reserved := RESERVED.intersection(node.get("column_names", ())):
             raise UsageError(
                 f"{min(reserved)} is part of the change, not a column; it is passed on as it is."

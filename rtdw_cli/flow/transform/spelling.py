@@ -48,7 +48,7 @@ class Speller:
         braces = offsets[1:][rows] - 2
         if (data[braces] == ord("}")).all() and _ENDS_A_VALUE[data[braces - 1]].all():
             # Seen as alternate bodies and ends, the lines lose their ends in the copy that picks them.
-            cuts = np.repeat(offsets, 2)[1:]
+            cuts = np.repeat(offsets.astype(np.int64), 2)[1:]
             cuts[1::2] -= 2
             return concatenate([strings(data, cuts).take(2 * rows), *added, "}\n"])
         lines = take(lines, rows)

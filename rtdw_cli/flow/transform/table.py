@@ -14,7 +14,7 @@ from rtdw_cli.errors import BadData, UsageError
 from rtdw_cli.flow.transform.effects import Effect, bag_effects, keyed_effects
 from rtdw_cli.flow.transform.images import Changes, cells_at, is_plain_inserts
 from rtdw_cli.flow.transform.plan import Plan
-from rtdw_cli.flow.transform.rules import Rule
+from rtdw_cli.flow.transform.rules import STDIN, Rule
 from rtdw_cli.flow.transform.spelling import Speller
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.stream import types
@@ -38,9 +38,10 @@ class Transformed:
 
 class RuledTable:
     def __init__(
-        self, connection: Connection, name: str | None, rules: list[Rule], options: ReadOptions, label: str
+        self, connection: Connection, name: str | None, rules: list[Rule], options: ReadOptions
     ) -> None:
-        """`name` is None for rows that have no `_table`, and `label` is what the rules call the table."""
+        """`name` is None for rows that have no `_table`."""
+        label = name or STDIN
         self.name, self.rules, self._label = name, rules, label
         self.has_rows = False
         self.scanner = self._wide_scanner = Scanner()
