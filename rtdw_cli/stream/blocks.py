@@ -16,8 +16,8 @@ import pyarrow as pa
 
 from rtdw_cli.errors import BadData, Failure
 from rtdw_cli.progress import Report, unreported
-from rtdw_cli.stream.memory import reuse_buffers
 from rtdw_cli.stream.formats import original_path
+from rtdw_cli.stream.memory import reuse_buffers
 
 BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 256 << 20

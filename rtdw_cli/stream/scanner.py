@@ -134,7 +134,7 @@ def _without_shared_start(lines: pa.StringArray) -> tuple[dict[str, str | int], 
     raw = lines.view(pa.binary())
     if len(lines) > _SAMPLE_LINES:
         ends = [raw[index].as_py()[:_START_BYTES] for index in (0, len(lines) // 2, -1)]
-        start = _OUR_START.match(commonprefix(ends))
+        start = _OUR_START.match(commonprefix(ends))  # noqa: RUF071 (of bytes, not paths)
         if start and pc.all(pc.starts_with(raw, start[0])).as_py():
             rest = pc.binary_replace_slice(raw, 1, start.end() - 1, b"").view(pa.string())
             return json.loads(start[0][:-2] + b"}"), rest

@@ -9,9 +9,10 @@ from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.ranges import Ranges, below
 from rtdw_cli.warehouse.records import BASE, CLOSED, DELTA
-from rtdw_cli.warehouse.writing import ROW_GROUP_ROWS, write_segment
+from rtdw_cli.warehouse.writing import row_group_rows, write_segment
 
 _MOST_SCANS = 6  # of the log, by the pieces; past so many it is cheaper to sort it first
+_FEWEST_SORTED = 256  # in a row group; DuckDB sorts 2,048 rows at a time, and wider ones would not fit
 _SAMPLES_A_PIECE = 200
 
 
@@ -35,7 +36,8 @@ def even_pieces(era: Era, rows: int, rows_a_piece: int) -> Ranges:
 def split(warehouse: Warehouse, era: Era, pieces: Ranges) -> Iterator[list[Era]]:
     """The era, narrowed to each piece in turn. A log in no key order is sorted first."""
     path = warehouse.new_file()
-    is_scattered = len(pieces.cuts) >= _MOST_SCANS and _scans(era, pieces) > _MOST_SCANS
+    can_sort = row_group_rows(era, DELTA) >= _FEWEST_SORTED
+    is_scattered = can_sort and len(pieces.cuts) >= _MOST_SCANS and _scans(era, pieces) > _MOST_SCANS
     try:
         if is_scattered and (by_key := write_segment(warehouse, era, DELTA, era.log(), era.keys, path)):
             era = era.only([*era.of_kind(BASE, CLOSED), (by_key.segment, path)])
@@ -51,7 +53,7 @@ def _scans(era: Era, pieces: Ranges) -> float:
         SELECT coalesce(avg(span), 0) FROM (
             SELECT max(slot) - min(slot) + 1 AS span
             FROM (SELECT {pieces.slot()} AS slot, _ord FROM {era.log()})
-            GROUP BY _ord // {2 * ROW_GROUP_ROWS}
+            GROUP BY _ord // {2 * row_group_rows(era, DELTA)}
         )
     """).fetchall()
     return float(scans)

@@ -11,7 +11,7 @@ from rtdw_cli.warehouse.folder import Warehouse, Written
 from rtdw_cli.warehouse.records import BASE, CLOSED, DELTA, REALTIME, Segment, layout_of
 
 _ROW_GROUP_BYTES = {BASE: 24 << 20, CLOSED: 24 << 20, DELTA: 8 << 20, REALTIME: 8 << 20}
-ROW_GROUP_ROWS = 122_880
+_ROW_GROUP_ROWS = 122_880
 
 
 def write_segment(
@@ -31,8 +31,7 @@ def write_segment(
     rows = f"(FROM {relation} ORDER BY {order})" if order else relation
     path = path or warehouse.new_file()
     # Version 2 stores sorted keys as differences, which reads three times as fast.
-    group_rows = min(ROW_GROUP_ROWS, rows_in(era, _ROW_GROUP_BYTES[kind]))
-    options = f"FORMAT parquet, PARQUET_VERSION v2, ROW_GROUP_SIZE {group_rows}"
+    options = f"FORMAT parquet, PARQUET_VERSION v2, ROW_GROUP_SIZE {row_group_rows(era, kind)}"
     copy = f"COPY (SELECT {', '.join(fields)} FROM {rows}) TO {literal(str(path))} ({options})"
     [(count,)] = run_with_room(era.connection, copy)
     if not count:
@@ -56,6 +55,10 @@ def write_segment(
             bounds=json.dumps([era.connection.execute(end).fetchone() for end in ends])
         )
     return Written(segment, path)
+
+
+def row_group_rows(era: Era, kind: str) -> int:
+    return min(_ROW_GROUP_ROWS, rows_in(era, _ROW_GROUP_BYTES[kind]))
 
 
 def rows_in(era: Era, size: int) -> int:
