@@ -43,6 +43,12 @@ def test_empty_input_succeeds_and_rows_need_a_table(rtdw):
     assert "--table" in rtdw.load([{"n": 1}], status=2).stderr
 
 
+def test_an_empty_row_needs_a_table_with_columns(rtdw):
+    assert "no columns" in rtdw.load([{}], "--table", "t", status=65).stderr
+    rtdw.load([{"n": 1}, {}], "--table", "t")
+    assert rtdw.rows("from t") == [(1,), (None,)]
+
+
 def test_the_key_is_remembered_and_changes_only_with_the_contents(rtdw):
     rtdw.load([{"id": 1, "n": 1}, {"id": 2, "n": 1}], "--table", "t", "--key", "id")
     assert '"id" is the key' in rtdw.load([{"id": 1, "n": 2}, {"n": 3}], "--table", "t", status=65).stderr

@@ -100,7 +100,10 @@ class Rows:
             return self
         mask = pa.array(keep)
         optional = {name: getattr(self, name) for name in ("values", "tx", "ts", "before", "unchanged")}
-        kept = {name: array.filter(mask) for name, array in optional.items() if array is not None}
+        # A table with no columns has no length either.
+        kept = {
+            name: array.filter(mask) for name, array in optional.items() if array is not None and len(array)
+        }
         return replace(self, ops=self.ops[keep], lines=self.lines[keep], **kept)
 
 
