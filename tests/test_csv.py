@@ -8,6 +8,7 @@ from decimal import Decimal
 
 import pytest
 
+from rtdw_cli.errors import BadData
 from rtdw_cli.stream.blocks import Input
 from rtdw_cli.stream.events import Batch
 from rtdw_cli.stream.formats import FormatOptions
@@ -140,6 +141,7 @@ def test_an_unclear_file_names_the_flag_that_reads_it(rtdw, content, flags):
         "a\tb\nx\t1234.5\ny\t2\n",
         '"a"|"b"\n"x"|"1234.5"\n"y"|"2"\n',
         '\n,\n a , b \nx,"1,234.5"\n,\n\ny, 2 \n\x1a',
+        'a, b\nx, "1,234.5"\ny, 2\n',
         "a,b,\nx,1234.5,\ny,2,\n",
         "a,b\nx,1234.5\na,b\ny,+2\n",
     ],
@@ -161,6 +163,17 @@ def test_only_an_early_word_turns_integers_into_text(tmp_path):
     assert (rejected, types) == ([3, 1005], {"a": "varchar", "b": "bigint"})
 
 
+def test_a_missing_first_number_does_not_make_the_column_text(rtdw):
+    assert "--null NA" in load(rtdw, "country,n\nNA,NA\nNO,2\n", status=65).stderr
+    load(rtdw, "country,n\nNA,\nNO,2\n")
+    assert rtdw.rows("from t") == [("NA", None), ("NO", 2)]
+
+
+def test_nor_does_it_when_it_arrives_alone(tmp_path):
+    with pytest.raises(BadData, match=r't\.csv:3: "n" has "2", a number, though it began with NA'):
+        decode(tmp_path, [b"n\nNA\n", b"2\n"])
+
+
 def test_null_words_and_impossible_dates(tmp_path):
     content = b"n,day\nNA,31.01.2024\n2,31.02.2024\n3,01.02.24\n4,NA\n"
     rows, rejected, types = decode(tmp_path, [content], nulls=("NA",), date_formats=("%d.%m.%Y",))
@@ -175,6 +188,7 @@ def test_any_cutting_reads_as_the_csv_module_does(tmp_path, seed):
         ["é" + "".join(chance.choices('ab",;\n\r é', k=chance.randrange(6))), *chance.choices(numbers, k=2)]
         for _ in range(12)
     ]
+    written[0][1:] = chance.choices(["1", "007", "2.5"], k=2)
     text = io.StringIO()
     csv.writer(text).writerows([["text", "x", "y"], *written])
     data = text.getvalue().encode()

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import subprocess
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.toolkit import ndjson, public_file
+from tests.toolkit import eventually, ndjson, public_file
 
 both_ways = pytest.mark.parametrize("way", ["rtdw-load {}", "rtdw-capture {} | rtdw-load"])
 
@@ -123,6 +124,19 @@ def test_a_damaged_file_holds_up_no_other_and_is_tried_again(rtdw):
         (drop / name).write_bytes(content)
     rtdw.shell("rtdw-capture drop --table t | rtdw-load")
     assert rtdw.value("select list(n order by n) from t") == [1, 2, 3, 4]
+
+
+def test_a_new_table_of_nothing_but_bad_lines(rtdw):
+    rtdw.load(["[1]", "// note", "{"], "--table", "t", status=65)
+    assert rtdw.value("select count(*) from rejects") == 3
+
+
+@pytest.mark.parametrize(("format_", "sent"), [("csv", b"n\n1\n"), ("ndjson", b'{"n":1}\n')])
+def test_a_pipe_is_committed_as_it_arrives(rtdw, format_, sent):
+    pipeline = rtdw.start(f"rtdw-capture - --table t --format {format_} | rtdw-load", stdin=subprocess.PIPE)
+    pipeline.stdin.write(sent)
+    pipeline.stdin.flush()
+    assert eventually(lambda: rtdw.run("query", "from t", status=None).stdout) == '{"n":1}\n'
 
 
 def test_standard_input_is_new_every_time(rtdw):

@@ -177,7 +177,9 @@ def test_many_writers_of_a_spool_never_interleave(rtdw):
     shell = (
         shell_emit
         + """
-        for n in $(seq 0 49); do emit spool.ndjson "$(printf '{"_table":"app","n":%d,"text":"%020000d"}' $n 0)"; done"""
+        for n in $(seq 0 49); do
+            emit spool.ndjson "$(printf '{"_table":"app","n":%d,"text":"%020000d"}' $n 0)"
+        done"""
     )
     commands = [
         [sys.executable, "-I", "-S", "-c", python, ROOT / "rtdw_cli/trap.py"],

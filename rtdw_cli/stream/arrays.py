@@ -106,6 +106,17 @@ def find(data: Bytes, test: Callable[[Bytes], Mask], overlap: int = 0, width: in
     )
 
 
+def places_of(character: bytes, data: bytes) -> Indices:
+    if character not in data:
+        return np.empty(0, np.int64)
+    return find(np.frombuffer(data, np.uint8), lambda piece: piece == character[0])
+
+
+def count_line_ends(data: bytes) -> int:
+    """Several times as fast as `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+
+
 def groups(codes: Indices) -> dict[int, Indices]:
     """For each distinct code, the rising places that have it."""
     if not len(codes):

@@ -111,7 +111,7 @@ def _fit_numbers(column: Column, numbers: pa.Array) -> tuple[Column, pa.Array]:
     text = numbers.take(unusual)
     past_double = (np.cumsum(large) > 0)[unusual] | column.past_double
     choices = {
-        _WHOLE: is_whole[unusual] & mask(values.parse(text, _WHOLE).is_valid()),
+        _WHOLE: mask(values.parse(only(text, is_whole[unusual]), _WHOLE).is_valid()),
         "double": ~past_double & mask(values.parse(text, "double").is_valid()),
     }
     if not choices[_WHOLE][0] and not choices["double"][0]:

@@ -31,26 +31,26 @@ class Reading:
         self._source, self._chunks = content.open(mark.offset - mark.unended, report=options.report)
         table = options.files.table or PurePath(mark.original).stem
         memo = deepcopy(mark.memo) if mark.offset else {}
-        self.decoder: Decoder = kind(Origin(self._source, table, reader, options.files.formats, memo))
+        self._decoder: Decoder = kind(Origin(self._source, table, reader, options.files.formats, memo))
 
-    def send(self, after_block: Callable[[Decoder], None]) -> None:
+    def send(self, after_block: Callable[[], None]) -> None:
         """Whenever `after_block` is called, the mark stands just after what has been sent."""
-        if self.decoder.is_sequential:
-            for block in self.decoder.blocks(self._chunks, self._mark.line):
+        if self._decoder.is_sequential:
+            for block in self._decoder.blocks(self._chunks, self._mark.line):
                 if self._take(block):
-                    after_block(self.decoder)
+                    after_block()
         elif not self._mark.offset:
             self._send_whole()
         self._mark.stamp = None if self._is_waiting else stamp_of(self._status)
 
     def _send_whole(self) -> None:
         head = next(self._chunks, b"")
-        self._relay.send(self.decoder.events(self.decoder.blocks(chain([head], self._chunks))))
+        self._relay.send(self._decoder.events(self._decoder.blocks(chain([head], self._chunks))))
         for chunk in self._content.open()[1]:
             self._mark.advance(chunk)
 
     def _take(self, block: Block) -> bool:
-        mark, decoder = self._mark, self.decoder
+        mark, decoder = self._mark, self._decoder
         sent, fresh = block.data[: mark.unended], block.data[mark.unended :]
         if not fresh or not (block.is_ended or self._is_final(block)):
             return False
@@ -67,14 +67,14 @@ class Reading:
 
     def _events(self, block: Block, sent: bytes, fresh: bytes) -> Iterator[Event]:
         if sent and (fresh.startswith((b"\r", b"\n")) or sent.endswith(b"\r")):
-            block = Block(fresh, block.line + self.decoder.count_lines(sent))
+            block = Block(fresh, block.line + self._decoder.count_lines(sent))
         elif sent:
-            yield from self.decoder.retractions(Block(sent, block.line))
-        yield from self.decoder.events([block])
+            yield from self._decoder.retractions(Block(sent, block.line))
+        yield from self._decoder.events([block])
 
     def _is_final(self, last: Block) -> bool:
         """Whether to send a record that no line end follows. Otherwise it waits for its other half."""
-        decoder, follow = self.decoder, self._options.follow
+        decoder, follow = self._decoder, self._options.follow
         if decoder.is_document or self._content.is_compressed:
             return True
         if decoder.looks_whole(last):

@@ -16,7 +16,7 @@ from rtdw_cli.sources.handshake import Handshake
 from rtdw_cli.sources.source import CaptureOptions, pause
 from rtdw_cli.stream.blocks import Input
 from rtdw_cli.stream.events import Commit, Pause
-from rtdw_cli.stream.formats.decoder import Decoder, Origin, open_decoder
+from rtdw_cli.stream.formats.decoder import Origin, open_decoder
 from rtdw_cli.stream.reader import Reader, ReadOptions
 from rtdw_cli.stream.shape import Column, Shape
 from rtdw_cli.stream.spelling import instant
@@ -24,7 +24,7 @@ from rtdw_cli.stream.table_reader import text_flag
 from rtdw_cli.stream.types import TEXT, parse_declarations
 from rtdw_cli.stream.writer import Writer
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.02
 _COMMIT_SECONDS = 1  # between commits, while there is a backlog
 _HEARTBEAT_SECONDS = 1
 _UPLOAD_SECONDS = 5  # a follower keeps quiet about a damaged file that was written to so lately
@@ -63,11 +63,10 @@ class Run:
         for event in decoder.events(blocks):
             self._relay.send([event])
             is_due = isinstance(event, Pause) and self._relay.lines_sent > committed
-            if is_due and decoder.is_between_transactions and not decoder.is_document:
+            if is_due and not decoder.is_document:
                 self._commit()
                 committed = self._relay.lines_sent
-        if decoder.is_between_transactions:
-            self._commit()
+        self._commit()
         self._report_bad_data()
 
     def send_files(self, listing: Listing) -> None:
@@ -84,16 +83,17 @@ class Run:
                 self._commit(has_moved=False)
             if not self._options.follow:
                 return self._report_bad_data()
-            if not has_moved:  # a large folder is looked at less often
-                pause(self._writer, max(_POLL_SECONDS, 10 * (time.process_time() - began)))
+            # A large folder is looked at less often.
+            idle = max(_POLL_SECONDS, 10 * (time.process_time() - began))
+            pause(self._writer, _POLL_SECONDS if has_moved else idle)
 
     def _send_file(self, ledger: Ledger, file: Listed, mark: Mark) -> None:
         marked = self._relay.lines_sent  # those that the mark accounts for
 
-        def after_block(decoder: Decoder) -> None:
+        def after_block() -> None:
             nonlocal marked
             marked = self._relay.lines_sent
-            if decoder.is_between_transactions and time.monotonic() - self._committed_at > _COMMIT_SECONDS:
+            if time.monotonic() - self._committed_at > _COMMIT_SECONDS:
                 self._commit()
 
         try:

@@ -82,7 +82,8 @@ def _format_of(suffix: str, head: bytes, named: str | None) -> str:
     if named not in (None, "json"):
         return str(named)
     if not named and suffix in _BY_SUFFIX:
-        return _BY_SUFFIX[suffix]
+        is_array = _BY_SUFFIX[suffix] == "ndjson" and re.match(rb"\[\s*\n\s*\{", head)
+        return "json" if is_array else _BY_SUFFIX[suffix]
     if not named and (suffix == ".parquet" or head.startswith(b"PAR1\x15")):
         return "parquet"
     if _JSON_DOCUMENT.match(head):

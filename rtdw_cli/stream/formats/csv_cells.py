@@ -3,6 +3,7 @@
 Inference then treats them as it does any cells. A field's kind depends only on its column so far.
 """
 
+import shlex
 from typing import NamedTuple
 
 import numpy as np
@@ -66,7 +67,9 @@ def _holds_only_integers(column: Column) -> bool:
 
 
 class Classifier:
-    def __init__(self, options: FormatOptions, delimiter: str) -> None:
+    def __init__(self, options: FormatOptions, delimiter: str, doubted: dict[str, str]) -> None:
+        """`doubted` has the columns that have so far held only words such as NA, each with its first."""
+        self._doubted = doubted
         self._options = options
         self._suggests_decimal_comma = delimiter == ";" and not options.decimal_mark
 
@@ -77,6 +80,8 @@ class Classifier:
         if text.null_count == len(text):
             return Fields(Cells(text))
         type_ = self._first_type(name, text) if column.type == types.UNKNOWN else column.type
+        if name in self._doubted and not column.declared:
+            self._settle_doubt(name, text)
         if types.is_number(type_):
             return self._numbers(name, column, _trimmed(text), on_trial)
         if type_ == "boolean":
@@ -101,7 +106,18 @@ class Classifier:
             )
         if self._as_numbers(first)[1][0] or self._depends_on_mark(first)[0]:
             return "bigint"
+        if matching(first, _NO_NUMBER)[0]:
+            self._doubted[name] = first[0].as_py()
         return "boolean" if matching(first, _BOOLEAN)[0] else types.TEXT
+
+    def _settle_doubt(self, name: str, text: pa.StringArray) -> None:
+        others = np.flatnonzero(mask(text.is_valid()) & ~matching(text, _NO_NUMBER))
+        if not len(others):
+            return
+        word = self._doubted.pop(name)
+        if word not in self._options.nulls and self._as_numbers(text.take(others[:1]))[1][0]:
+            remedy = f"To read that as null: --null {shlex.quote(word)}\n{_as_text(name)}"
+            raise Unclear(int(others[0]), f"a number, though it began with {word}", remedy)
 
     def _numbers(self, name: str, column: Column, text: pa.StringArray, on_trial: int) -> Fields:
         is_settled = column.type not in (types.UNKNOWN, "bigint")

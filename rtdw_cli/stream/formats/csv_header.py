@@ -26,7 +26,8 @@ class Header(msgspec.Struct):
     as_written: list[str]
     delimiter: str
     last_line: int
-    is_quoted: bool  # then the writer quotes every text, and "" is how it spells nothing
+    is_quoted: bool = False  # then the writer quotes every text, and "" is how it spells nothing
+    is_padded: bool = False  # a space follows each delimiter
 
 
 class _Record(NamedTuple):
@@ -49,7 +50,7 @@ def read_header(data: bytes, line: int, name: str, options: FormatOptions, usual
     lines, line = lines[above:], line + above
     if options.header:
         delimiter = delimiter or _delimiter(lines, line, usual)
-        return _header(list(options.header), [], delimiter, line - 1, is_quoted=False)
+        return _header(list(options.header), [], delimiter, line - 1)
     chosen = delimiter or _delimiter(lines, line, usual)
     records = _records(lines, line, chosen)
     if not records:
@@ -64,21 +65,24 @@ def read_header(data: bytes, line: int, name: str, options: FormatOptions, usual
         raise BadData(f"{place}: {NOT_UTF8}.")
     if len(first.fields) > MAX_COLUMNS:
         raise BadData(f"{place}: a table can have at most {MAX_COLUMNS:,} columns.")
-    is_quoted = lines[first.first_line - line].startswith('"')
-    return _header(first.fields, first.fields, chosen, first.last_line, is_quoted)
+    header = _header(first.fields, first.fields, chosen, first.last_line)
+    text = lines[first.first_line - line]
+    header.is_quoted = text.startswith('"')
+    header.is_padded = 0 < text.count(chosen) == text.count(chosen + " ")
+    return header
 
 
-def _header(
-    given: list[str], as_written: list[str], delimiter: str, last_line: int, is_quoted: bool
-) -> Header:
+def _header(given: list[str], as_written: list[str], delimiter: str, last_line: int) -> Header:
     names = distinct_names(escape(each) or f"column{number}" for number, each in enumerate(given, 1))
     unnamed = [name for name, each in zip(names, given, strict=True) if not each]
-    return Header(names, unnamed, as_written, delimiter, last_line, is_quoted)
+    return Header(names, unnamed, as_written, delimiter, last_line)
 
 
 def _records(lines: list[str], first_line: int, delimiter: str) -> list[_Record]:
     """The first few that are not blank."""
-    reader = csv.reader((line.rstrip("\r\n") + "\n" for line in lines), delimiter=delimiter)
+    reader = csv.reader(
+        (line.rstrip("\r\n") + "\n" for line in lines), delimiter=delimiter, skipinitialspace=True
+    )
     records, start = [], first_line
     with suppress(csv.Error):  # the sample ends there; the rows are judged when they are read
         for fields in reader:

@@ -13,7 +13,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from rtdw_cli.stream.arrays import Indices, Mask, find, joined_bytes, mask, strings, whole
+from rtdw_cli.stream.arrays import (
+    Indices,
+    Mask,
+    count_line_ends,
+    joined_bytes,
+    mask,
+    places_of,
+    strings,
+    whole,
+)
 from rtdw_cli.stream.lines import is_utf8
 
 NOT_UTF8 = "this line is not UTF-8; name the file's encoding, as in --encoding cp1252"
@@ -39,12 +48,6 @@ class Records:
 
     def where(self, keep: Mask) -> "Records":
         return Records([each.filter(keep) for each in self.fields], self.lines[keep], self.bad)
-
-
-def places_of(character: bytes, data: bytes) -> Indices:
-    if character not in data:
-        return np.empty(0, np.int64)
-    return find(np.frombuffer(data, np.uint8), lambda piece: piece == character[0])
 
 
 def quotes_in(data: bytes, delimiters: bytes, may_go_on: bool) -> Quotes:
@@ -83,7 +86,7 @@ class Splitter:
     def split(self, data: bytes, layout: bytes, first_line: int) -> Records:
         """`layout` is the data with LF for its line ends."""
         quotes = quotes_in(layout, self.delimiter.encode(), may_go_on=False)
-        count = layout.count(b"\n") + (not layout.endswith(b"\n"))
+        count = count_line_ends(layout) + (not layout.endswith(b"\n"))
         try:
             if not len(quotes.strays) and len((fields := self._parse(data))[0]) == count:
                 return Records(fields, np.arange(first_line, first_line + count))

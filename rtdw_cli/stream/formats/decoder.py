@@ -10,7 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 import msgspec
 import pyarrow as pa
 
-from rtdw_cli.stream.blocks import MAX_LINE_BYTES, Input, whole_records
+from rtdw_cli.stream.arrays import count_line_ends
+from rtdw_cli.stream.blocks import Input, whole_records
 from rtdw_cli.stream.events import Event, Rows
 from rtdw_cli.stream.formats import FormatOptions, decoder_for
 from rtdw_cli.stream.reader import Reader
@@ -61,7 +62,6 @@ class Decoder(ABC):
     whenever the file has grown, so whatever must outlast a block belongs in `origin.memo`.
     """
 
-    longest_record: ClassVar[int] = MAX_LINE_BYTES
     is_sequential: ClassVar[bool] = True  # if not, `events` ignores its blocks and reads the whole file
     is_document: ClassVar[bool] = False  # it is read all or nothing, and is not written bit by bit
     records_can_grow: ClassVar[bool] = False  # half a record may look like a whole one
@@ -73,17 +73,15 @@ class Decoder(ABC):
     def events(self, blocks: Iterable[Block]) -> Iterator[Event]:
         """A `Declared` goes before rows that need it. Line numbers are those of the input."""
 
-    @property
-    def is_between_transactions(self) -> bool:
-        """Whether the events so far may be committed."""
-        return True
-
     def records_end(self, data: bytes) -> int:
-        """Where the last whole record ends, in data that begins with a record."""
+        """Where the last whole record ends, in data that begins with a record.
+
+        Capture may commit after any block, so a format that has transactions counts each as one record.
+        """
         return data.rfind(b"\n") + 1
 
     def count_lines(self, data: bytes) -> int:
-        return data.count(b"\n")
+        return count_line_ends(data)
 
     def looks_whole(self, last: Block) -> bool:
         """Whether a record that no line end follows may be taken, in a file that might still grow."""
@@ -98,7 +96,7 @@ class Decoder(ABC):
         return iter(())
 
     def blocks(self, chunks: Iterable[bytes], line: int = 1) -> Iterator[Block]:
-        for data, is_ended in whole_records(chunks, self.origin.name, self.records_end, self.longest_record):
+        for data, is_ended in whole_records(chunks, self.origin.name, self.records_end):
             yield Block(data, line, is_ended)
             line += self.count_lines(data)
 

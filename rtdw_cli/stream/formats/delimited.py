@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 from rtdw_cli.errors import BadData
 from rtdw_cli.stream import types
 from rtdw_cli.stream.ahead import Ahead
-from rtdw_cli.stream.arrays import Indices, mask
+from rtdw_cli.stream.arrays import Indices, mask, places_of
 from rtdw_cli.stream.events import Batch, Declared, Event, Pause, Reject, Schema
 from rtdw_cli.stream.formats.csv_cells import Classifier, Fields, Unclear
 from rtdw_cli.stream.formats.csv_header import DELIMITERS, Header, read_header
-from rtdw_cli.stream.formats.csv_records import Records, Splitter, places_of, quotes_in, record_ends
+from rtdw_cli.stream.formats.csv_records import Records, Splitter, quotes_in, record_ends
 from rtdw_cli.stream.formats.decoder import Block, Decoder, Origin
 from rtdw_cli.stream.formats.tabular import batch_of, table_of
 from rtdw_cli.stream.inference import UNSEEN
@@ -94,7 +94,10 @@ class Csv(Decoder):
         header = self._header
         assert header
         splitter = Splitter(header.delimiter, len(header.names), not header.is_quoted)
-        records = splitter.split(block.data, self._layout(block.data), block.line)
+        data = block.data
+        if header.is_padded:
+            data = re.sub(rb'("[^"]*")|(%b) ' % re.escape(header.delimiter.encode()), rb"\1\2", data)
+        records = splitter.split(data, self._layout(data), block.line)
         if all(each.null_count for each in records.fields):
             records = records.where(np.logical_or.reduce([mask(each.is_valid()) for each in records.fields]))
         # Files that were joined end to end have their headers among the rows.
@@ -131,8 +134,9 @@ class Csv(Decoder):
 
     def _classify(self, records: Records, start: int, stop: int) -> dict[str, Fields]:
         assert self._header
-        table, classifier = table_of(self.origin), Classifier(self.origin.options, self._header.delimiter)
-        new_columns = self.origin.memo.setdefault("new_columns", [])  # those that began in this file
+        table, memo = table_of(self.origin), self.origin.memo
+        classifier = Classifier(self.origin.options, self._header.delimiter, memo.setdefault("doubted", {}))
+        new_columns = memo.setdefault("new_columns", [])  # those that began in this file
         early = int(np.searchsorted(records.lines[start:stop], _TRIAL_LINES, side="right"))
         columns = {}
         for name, all_text in zip(self._header.names, records.fields, strict=True):

@@ -1,5 +1,6 @@
 """JSON: one object a line, which is the stream's own format, or a whole document."""
 
+import io
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, pairwise
@@ -12,11 +13,12 @@ import pyarrow.compute as pc
 from rtdw_cli.errors import BadData
 from rtdw_cli.stream.arrays import mask
 from rtdw_cli.stream.blocks import BLOCK_BYTES
-from rtdw_cli.stream.events import Batch, Event, Rows
+from rtdw_cli.stream.events import Batch, Event, Pause, Rows
 from rtdw_cli.stream.formats.decoder import Block, Decoder, SpelledRows
 from rtdw_cli.stream.routing import Routed, route
 from rtdw_cli.stream.spelling import concatenate
 
+_LARGEST_DOCUMENT = 1 << 30
 _VALUES = msgspec.json.Decoder(msgspec.Raw)
 _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 
@@ -34,7 +36,9 @@ class Ndjson(Decoder):
             for event in reader.read([block.text], name, table, block.line):
                 if isinstance(event, Batch):
                     event = replace(event, rows=[_spelled(rows, routed, block.line) for rows in event.rows])
-                yield event
+                if not isinstance(event, Pause):
+                    yield event
+            yield Pause()
 
 
 def _spelled(rows: Rows, routed: Routed, first_line: int) -> SpelledRows:
@@ -59,11 +63,18 @@ def _spelled(rows: Rows, routed: Routed, first_line: int) -> SpelledRows:
 class JsonDocument(Ndjson):
     """An array of objects, or objects one after another, laid out in any way. Places count the objects."""
 
-    longest_record = 1 << 30
     is_document = True
 
-    def records_end(self, data: bytes) -> int:
-        return 0
+    def blocks(self, chunks: Iterable[bytes], line: int = 1) -> Iterator[Block]:
+        document = io.BytesIO()
+        for chunk in chunks:
+            document.write(chunk)
+            if document.tell() > _LARGEST_DOCUMENT:
+                raise BadData(
+                    f"{self.origin.name} is over the limit of {_LARGEST_DOCUMENT >> 30} GB for a document.",
+                    "Give it one object a line: jq -cn --stream 'fromstream(1 | truncate_stream(inputs))'",
+                )
+        yield Block(document.getvalue(), line, is_ended=False)
 
     def events(self, blocks: Iterable[Block]) -> Iterator[Event]:
         for block in blocks:
