@@ -106,5 +106,13 @@ step "A query on the detail is now answered from the aggregate, and today can be
     "rtdw-query --explain --format table $sales 2>&1" \
     "rtdw-query --format table 'select bucket, is_open, sum(sales) as so_far from agg.sales_1d_to_date group by all order by bucket'"
 
+mkdir drop
+printf '%s\n' 'zip;parcels;fee' '10001;3;4,50' '00501;1;12,00' > drop/monday.csv
+step "Files come the same way. Each line of a drop folder is loaded once, and postcodes keep their zeros." \
+    'cat drop/monday.csv' \
+    'rtdw-capture drop --table deliveries --decimal-comma | rtdw-load' \
+    'rtdw-capture drop --table deliveries --decimal-comma | rtdw-load' \
+    "rtdw-query --format table 'from deliveries'"
+
 # Steps for further commands go above this line.
 printf '\n# To go on by yourself:\nexport PATH=%q:$PATH RTDW_WAREHOUSE=%q\n' "$(dirname "$(command -v rtdw)")" "$PWD/warehouse"
