@@ -1,4 +1,4 @@
-"""Work that a signal must cut short itself: DuckDB runs a query to its end before it lets an exception out."""
+"""Work that a signal must cut short: DuckDB runs a query to its end before it lets an exception out."""
 
 from contextlib import suppress
 from typing import Protocol
