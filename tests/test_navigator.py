@@ -75,6 +75,7 @@ CASES = [
         "select region, max(total) from orders left join shops on shops.id = shop group by 1 order by 1",
         "sales_1mo",
     ),
+    ("select (select sum(total) from orders where city is not null and shop not in (2)) as x", "sales_1mo"),
     (f"with r as ({MONTHLY}) select m, #2 from r order by 1", "sales_1mo"),
     ("select sum(items) from shops s join orders on shop = s.id where region <> 'north'", "regional"),
     (

@@ -15,7 +15,7 @@ from rtdw_cli.warehouse.views import create_views, mentioned_in
 
 _NAME = re.compile(r"[^\W\d]\w{0,99}")
 _STAMPS = ("_weight", "_seq", "_ord", "_ts")  # the change log's own columns
-_USE_A_MART = "Do that part in the query that reads the aggregate, or keep the whole result with rtdw-mart."
+_USE_A_MART = "What an aggregate can't do may go in the query that reads it, or in rtdw-mart."
 
 
 def make_aggregate(snapshot: Snapshot, definition: Definition, spill: Path) -> Aggregate:

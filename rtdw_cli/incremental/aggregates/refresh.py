@@ -47,8 +47,12 @@ class Refresh:
         cursor: Cursor,
         spill: Path,
         as_of: Frozen | None = None,
+        all_levels: bool = False,
     ) -> None:
-        """Without a `cursor.seq`, or in the past, everything is computed from the detail."""
+        """Without a `cursor.seq`, or in the past, everything is computed from the detail.
+
+        If `all_levels` will be asked for, each is made from the finer one. One alone is quicker without.
+        """
         self.connection = connection
         self.snapshot = snapshot
         self.cursor = cursor
@@ -60,6 +64,7 @@ class Refresh:
             or self.is_behind_by(_WORTH_STARTING_AFRESH)
         )
         self._as_of = as_of
+        self._all_levels = all_levels
         self._touched: dict[str, Touched | None] = {}
 
     @property
@@ -137,7 +142,7 @@ class Refresh:
 
     def _level(self, level: Level) -> Touched | None:
         if level.name not in self._touched:
-            finer = self.finer(level) if self._as_of is None else None
+            finer = self.finer(level) if self._all_levels else None
             self._touched[level.name] = self._cascade(level, finer) if finer else self._from_detail(level)
         return self._touched[level.name]
 
@@ -159,6 +164,8 @@ class Refresh:
         merged = self.keep(f"{level.name} merged", state.merge(plan, differences, old))
         new = f"SELECT * EXCLUDE (_stale) FROM {merged} WHERE NOT _stale"
         if self._has_rows(stale := f"(FROM {merged} WHERE _stale)"):
+            if finer := self.finer(level):
+                return self._cascade(level, finer)
             near = self.near(level.grain, stale, self.aggregate.time.sql if level.grain else "")
             new += f" UNION ALL FROM {state.recomputed(plan, self.detail, stale, [near])}"
         return self._finish(level, old, f"({new})")

@@ -97,7 +97,9 @@ class Runner:
     ) -> Outcome:
         catalog, pending = self._catalog, Pending(self._warehouse.new_file)
         with self._explained(aggregate.name):
-            refresh = Refresh(self._connection, snapshot, aggregate, cursor, self._spill / "plan")
+            refresh = Refresh(
+                self._connection, snapshot, aggregate, cursor, self._spill / "plan", all_levels=True
+            )
             for level in refresh.aggregate.levels:  # all first, since any may find that it must start afresh
                 refresh.touched(level)
             changes = Changes(refresh, pending)
@@ -128,7 +130,7 @@ class Runner:
 
         before = next((each for each in all_aggregates(self._catalog) if each.name == definition.name), None)
         with self._warehouse.snapshot(mentioned_in(definition.sql)) as snapshot:
-            with self._explained(definition.name):
+            with self._explained(definition.name, is_planning=True):
                 aggregate = make_aggregate(snapshot, definition, self._spill / "plan")
             yield snapshot, aggregate, before
 
@@ -147,12 +149,14 @@ class Runner:
                 raise UsageError(f"there is already a table {name}.", "Give the aggregate another name.")
 
     @contextmanager
-    def _explained(self, name: str) -> Iterator[None]:
+    def _explained(self, name: str, is_planning: bool = False) -> Iterator[None]:
         try:
             yield
         except duckdb.Error as error:
             failure = explain(self._warehouse, error)
-            raise Failure(f"{name}: {failure}", failure.remedy) from error
+            # Past planning, the SQL that DuckDB quotes is ours, which would only mislead.
+            remedy = failure.remedy if is_planning else None
+            raise Failure(f"{name}: {failure}", remedy) from error
 
     def _locked(self, names: Iterable[str]) -> AbstractContextManager[None]:
         """An overlapping run waits here, and then finds little to do."""

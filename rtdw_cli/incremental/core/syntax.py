@@ -27,6 +27,7 @@ class _Generator(DuckDBGenerator):
 
 class _Dialect(DuckDB):
     Generator = _Generator
+    NORMALIZE_NOT_NULL = False
 
     def to_json_path(self, path: Node | None) -> Node | None:
         return path  # sqlglot would take the key 'a.b' for a path
