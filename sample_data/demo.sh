@@ -7,7 +7,7 @@ unset RTDW_WAREHOUSE
 rm -rf "$folder"
 mkdir -p "$folder"
 cd "$folder"
-cp "$data"/shop.{py,sql} .
+cp "$data"/shop.{py,sql} "$data"/visits.py .
 
 bold='' plain=''
 if [[ -t 1 && -z ${NO_COLOR:-} ]]; then bold=$'\e[1m' plain=$'\e[0m'; fi
@@ -113,6 +113,12 @@ step "Files come the same way. Each line of a drop folder is loaded once, and po
     'rtdw-capture drop --table deliveries --decimal-comma | rtdw-load' \
     'rtdw-capture drop --table deliveries --decimal-comma | rtdw-load' \
     "rtdw-query --format table 'from deliveries'"
+
+step "Five weeks of visits to the shop's site, in which Oslo drifts up and Berlin drops out. A cursor reports each once." \
+    'python visits.py | rtdw-load --table visits' \
+    "rtdw-agg add site 'select city, count(*) as visits from visits group by city' --time seen_at --grain 1h" \
+    'rtdw-trend site --cursor alerts --format chart' \
+    'rtdw-trend site --cursor alerts | wc -l'
 
 # Steps for further commands go above this line.
 printf '\n# To go on by yourself:\nexport PATH=%q:$PATH RTDW_WAREHOUSE=%q\n' "$(dirname "$(command -v rtdw)")" "$PWD/warehouse"

@@ -22,6 +22,7 @@ COMMANDS = (
     "status",
     "agg",
     "watch",
+    "trend",
 )
 
 
