@@ -97,7 +97,7 @@ def test_the_value_is_the_average_of_its_buckets(shop, reports):
 
 def test_a_drift_is_found_before_it_passes_the_highest_value_yet(shop, reports):
     [start] = of(reports, "ramp")
-    assert start["direction"] == "up" and 720 < number_of(start["bucket"]) < 765
+    assert start["direction"] == "up" and start["momentum"] > 0 and 720 < number_of(start["bucket"]) < 765
     highest = "select max(total) from sales where city = 'ramp' and t"
     assert start["value"] < shop.value(f"{highest} < '{hour(720)}'") and start["percent"] < 10
 
@@ -157,7 +157,7 @@ def test_data_that_stopped_long_ago_ends_in_silence(shop):
 
 def test_the_chart_has_the_lines_and_the_band(shop):
     shown = shop.run("trend", "s", "--since", hour(600), "--at", hour(HOURS), "--format", "chart").stdout
-    assert "city=step: total was down" in shown and "\x1b" not in shown
+    assert "city=step: total down" in shown and "\x1b" not in shown
     assert shown.count("usual range") == 3 and "total in agg.s_1h, city=ramp" in shown
 
 

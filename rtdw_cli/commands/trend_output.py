@@ -44,11 +44,11 @@ class Lines:
             how += "" if report.percent is None else f" {_number(abs(report.percent))}%"
             figures = f"{_number(report.value or 0)} against {_number(report.expected)}"
         if report.until:
-            course = f"was {how} from {_short(report.since)} to {_short(report.until)} ({figures})"
+            course = f"{how} from {_short(report.since)} to {_short(report.until)} ({figures})"
         else:
             if report.momentum is not None and report.direction != "silent":
-                figures += f", moving {'+' * (report.momentum > 0)}{_number(report.momentum)} a bucket"
-            course = f"is {how} since {_short(report.since)} ({figures})"
+                figures += f", {'+' * (report.momentum > 0)}{_number(report.momentum)} a bucket"
+            course = f"{how} since {_short(report.since)} ({figures})"
         return (printable(f"{_short(report.bucket)}  {report.event:<5}  {what} {course}") + "\n").encode()
 
 

@@ -17,7 +17,8 @@ _BLOCK = 8  # the estimate is renewed after so many
 _RUN = 6  # errors are also averaged over so many, to see how far they wander together
 _NEIGHBOURS = 4
 _FEWEST_ERRORS = 12
-LEAD = _MEMORY + 2 * _BLOCK + _RUN + _NEIGHBOURS  # the buckets that must precede the first one judged
+LOOK_BACK = 48  # the buckets before the first one judged that get a baseline too, for momentum
+LEAD = LOOK_BACK + _MEMORY + 2 * _BLOCK + _RUN  # and all that must precede it
 
 # Of a standard normal variable:
 _UPPER_QUARTILE_OF_SIZE = 1.15
@@ -69,7 +70,7 @@ def fit(stretch: Stretch, matrix: Matrix, scale: Scale, width: int, first: int) 
     observed, empty = levels[stretch.places], matrix.empty[stretch.places]
     fitted, baseline = np.full((4, *observed.shape), np.nan), np.zeros(observed.shape, np.int64)
     wanting = ~np.isnan(empty)
-    wanting[: max(first - _BLOCK, 0)] = False  # momentum looks back a little
+    wanting[: max(first - LOOK_BACK, 0)] = False
     for number, references in enumerate(stretch.references):
         groups = np.flatnonzero(wanting.any(axis=0))
         share = max(_SORTED_AT_ONCE // references.places.size, 1)
@@ -89,7 +90,7 @@ def _fit_one(
     stretch: Stretch, references: References, levels: Floats, empty: Floats, width: int, first: int
 ) -> Floats:
     """The expected level, noise, spread and chance of an empty bucket, stacked."""
-    (low, expected, high), known = _quantiles(levels[references.places], (0.25, 0.5, 0.75))
+    (low, expected, high), known = _quantiles(levels[references.places], [0.25, 0.5, 0.75])
     expected[known < references.needed] = np.nan
     # Few samples lie closer together than many.
     spread = (high - low) / _INTERQUARTILE_RANGE * (known + 1) / np.maximum(known - 1, 1)
@@ -105,7 +106,7 @@ def _fit_one(
     wander = np.where(np.isnan(errors), np.nan, _trailing_mean(errors, _RUN) * np.sqrt(_RUN))
     noise, rarest = np.full((2, *expected.shape), np.nan)
     blocks = stretch.times // (_BLOCK * width) * (_BLOCK * width)
-    for block in np.unique(blocks[max(first - _BLOCK, 0) :]):
+    for block in np.unique(blocks[max(first - LOOK_BACK, 0) :]):
         past = slice(*np.searchsorted(stretch.times, [block - _MEMORY * width, block]))
         if past.stop > past.start:
             noise[blocks == block] = _noise(errors[past], wander[past])
@@ -125,7 +126,7 @@ def _noise(errors: Floats, wander: Floats) -> Floats:
     return np.where(count >= _FEWEST_ERRORS, noise * (1 + _FEWEST_ERRORS / count), np.nan)
 
 
-def _quantiles(samples: Floats, shares: tuple[float, ...] | list[float]) -> tuple[list[Floats], Integers]:
+def _quantiles(samples: Floats, shares: list[float]) -> tuple[list[Floats], Integers]:
     """Along the middle axis, with how many are not NaN. numpy's nanquantile loops in Python."""
     ordered = np.ascontiguousarray(samples.swapaxes(1, 2))
     ordered.sort()

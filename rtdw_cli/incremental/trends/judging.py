@@ -156,7 +156,7 @@ class Judge:
             yield stretch, first, matrix.groups, band
 
     def _next_of_note(self, start: int, stop: int) -> int:
-        """Pass over a long time with no rows, once its silences are reported, but never the latest buckets."""
+        """Pass over a long time with no rows, once its silences are reported. Never the latest buckets."""
         width, latest = self._timeline.width, self._series.latest(start)
         patience = min(max(_STRIDE * width, _LONGEST_SEASON), _MOST_IDLE_BUCKETS * width)
         if latest is not None and start - latest < patience:

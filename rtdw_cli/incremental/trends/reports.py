@@ -6,12 +6,12 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from rtdw_cli.incremental.trends.baseline import Band, Scale
+from rtdw_cli.incremental.trends.baseline import LOOK_BACK, Band, Scale
 from rtdw_cli.incremental.trends.detector import DIRECTIONS, SILENT, Change
 from rtdw_cli.incremental.trends.timeline import Stretch, Timeline
 from rtdw_cli.stream.shape import distinct_names, escape
 
-_MOMENTUM_BUCKETS = 8
+_RUN_UP = 6  # buckets
 
 
 class Report(NamedTuple):
@@ -74,8 +74,9 @@ class Reporter(NamedTuple):
         )
 
     def _momentum(self, change: Change, band: Band) -> float | None:
-        """The slope of the latest buckets' distance from the baseline."""
-        latest = slice(max(change.place + 1 - _MOMENTUM_BUCKETS, 0), change.place + 1), change.group
+        """The slope of the distance from the baseline: since just before a start, or just before an end."""
+        count = min(_RUN_UP + (0 if change.ending else change.buckets), LOOK_BACK)
+        latest = slice(max(change.place + 1 - count, 0), change.place + 1), change.group
         gaps = self.scale.value(band.observed[latest]) - self.scale.value(band.expected[latest])
         places = np.flatnonzero(~np.isnan(gaps))
         if len(places) < 2:
