@@ -224,6 +224,7 @@ def test_following_notices_silence_with_no_commit_and_then_its_end(rtdw):
         (["s_1w", "--baseline", "day"], 2, "at most a day"),
         (["s", "--since", "soon"], 2, "not a time"),
         (["s", "--at", "2999-01-01"], 2, "still to come"),
+        (["s", "--delay", "99999999w"], 2, "--delay"),
         (["s", "--threshold", "nan"], 2, "--threshold"),
         (["s", "--where", "total > 5"], 1, "total"),
         (["--drop-cursor", "nothing"], 1, "no cursor nothing"),

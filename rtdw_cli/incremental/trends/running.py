@@ -77,6 +77,8 @@ class _Run:
             raise UsageError(f"--at {request.at} is still to come, and its buckets would seem silent.")
         usual = 0 if request.at else min(_MINUTE, subject.grain.seconds)
         self._delay = round((usual if request.delay is None else request.delay) * MICROSECONDS)
+        if self._delay > _now():
+            raise UsageError("--delay reaches back past 1970.")
         self._progress: Progress | None = None
         self._cursor: Cursor | None = None
 
