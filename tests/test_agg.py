@@ -169,7 +169,7 @@ def test_a_file_is_applied_as_often_as_it_changes_and_drop_leaves_nothing(rtdw):
     put(rtdw, {"id": 1, "city": "Tromsø", "x": 1, "at": "2024-01-01T00:00:00Z"})
     file = rtdw.folder / "aggregates.sql"
     text = f"-- Ours.\r\n-- name: a\r\n-- time: at\r\n-- grain: 1h, 1d\r\n{BY_CITY};\r\n\r\n-- The end.\r\n"
-    file.write_bytes(text.encode("utf-16"))
+    file.write_bytes(text.encode("utf-8-sig"))
     rtdw.shell("rtdw-agg add -q aggregates.sql && rtdw-agg add -q aggregates.sql")
     assert rtdw.rows("select city, rtdw_seq() from agg.a_1h") == [("Tromsø", 2)]
     assert "--replace" in rtdw.run("agg", "add", "a", BY_CITY, status=2).stderr
@@ -211,3 +211,11 @@ def test_awkward_names_and_types_are_kept_exactly(rtdw):
 def test_a_bad_definition_is_refused(rtdw, arguments, status, words):
     put(rtdw, {"id": 1, "city": "Oslo", "x": 1})
     assert words in rtdw.run("agg", "add", *arguments, status=status).stderr
+
+
+def test_an_aggregate_cannot_be_loaded(rtdw):
+    rtdw.load([{"n": 1}], "--table", "t")
+    rtdw.run("agg", "add", "total", "select sum(n) as n from t")
+    rtdw.run("agg", "run")
+    assert "rtdw-agg computes" in rtdw.load([{"_table": "agg.total", "_op": "truncate"}], status=1).stderr
+    assert rtdw.value("select n from agg.total") == 1

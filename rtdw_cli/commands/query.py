@@ -3,6 +3,7 @@
 import sys
 from enum import StrEnum
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -68,6 +69,7 @@ def query(
     from rtdw_cli.commands.tables import print_result
     from rtdw_cli.incremental.navigator.preparing import with_aggregates
     from rtdw_cli.sql import output
+    from rtdw_cli.sql.files import read_sql
     from rtdw_cli.warehouse.folder import Warehouse
     from rtdw_cli.warehouse.query import run_query
 
@@ -76,7 +78,7 @@ def query(
         raise UsageError("Parquet is not for a terminal.", "Send it to a file: > result.parquet")
     if sql == "-":
         hint_if_typing()
-        sql = sys.stdin.buffer.read().decode("utf-8-sig")
+        sql = read_sql(Path(sql))
     writers = {
         Format.ndjson: partial(output.write_ndjson, descriptor=1),
         Format.csv: partial(output.write_csv, descriptor=1, exact=exact),

@@ -8,6 +8,7 @@ import typer
 
 from rtdw_cli.commands.runtime import DEFAULT_WAREHOUSE, WarehouseOption, hint_if_typing, names, new_app, say
 from rtdw_cli.errors import BadData, UsageError
+from rtdw_cli.sql.files import read_sql
 
 if TYPE_CHECKING:
     from rtdw_cli.stream.events import Reject
@@ -76,7 +77,7 @@ def transform(
     from rtdw_cli.stream.reader import ReadOptions
     from rtdw_cli.stream.types import parse_declarations
 
-    texts: list[tuple[str | None, str]] = [(str(path), _text(path)) for path in rules or ()]
+    texts: list[tuple[str | None, str]] = [(str(path), read_sql(path)) for path in rules or ()]
     secret = (
         mask_key_file.read_bytes().rstrip(b"\r\n") if mask_key_file else os.environb.get(b"RTDW_MASK_KEY")
     )
@@ -99,13 +100,6 @@ def transform(
         raise BadData(f"{rejected:,} lines were bad; the rest were transformed.")
     if rejected:
         raise typer.Exit(BadData.status)
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeError:
-        raise UsageError(f"{path}: this file is not UTF-8.", "Save it as UTF-8.") from None
 
 
 def _files(options: list[str]) -> dict[str, Path]:

@@ -1,6 +1,5 @@
 """SQL in files, as editors save it."""
 
-import codecs
 import re
 import sys
 from pathlib import Path
@@ -9,12 +8,10 @@ from rtdw_cli.errors import UsageError
 
 
 def read_sql(file: Path) -> str:
-    """UTF-8, or UTF-16 with its mark, and with any line ends. `-` is stdin."""
+    """UTF-8, with any line ends. `-` is stdin."""
     data = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
     try:
-        text = data.decode(
-            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{file}:{line}: this is not UTF-8.", "Save the file as UTF-8.") from None

@@ -100,6 +100,10 @@ class _Draft:
     def prepare(self) -> bool:
         """Write the segments, and tell whether anything has changed."""
         owner, source = self._table.owner, self._changes.source
+        if self._table.is_derived and source != owner:
+            raise Failure(
+                f"{owner} computes {self._table.name}, so it can't be loaded.", "Choose another name."
+            )
         if owner and source and owner != source:
             raise Failure(
                 f"the table {self._table.name} mirrors the source {owner}, so {source} can't write it too.",
