@@ -42,7 +42,7 @@ bench: install $(PEERS)/.installed $(PATHWAY)/.installed ## Time rtdw beside its
 	@RTDW_PEERS="$(abspath $(PEERS))" RTDW_PATHWAY="$(abspath $(PATHWAY))" $(BIN)/python -m benchmarks --only '$(ONLY)' --scale $(SCALE) --runs $(RUNS)
 
 clean: ## Remove the environments, and what the demo and builds left
-	rm -rf .venv .venv-peers .venv-pathway build dist
+	rm -rf .venv .venv-mysql .venv-peers .venv-pathway build dist
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rtdw needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -25,7 +25,8 @@ SourceArgument = Annotated[
     str,
     typer.Argument(
         metavar="SOURCE",
-        help="postgres://USER@HOST/DATABASE, sqlite:///ABSOLUTE/PATH, a file, a glob, a folder or -.",
+        help="postgres://USER@HOST/DATABASE, mysql://USER@HOST/DATABASE, sqlite:///ABSOLUTE/PATH, "
+        "a file, a glob, a folder or -.",
     ),
 ]
 FollowOption = Annotated[bool, typer.Option("--follow", "-f", help="Keep sending changes as they happen.")]

@@ -83,7 +83,8 @@ def open_source(address: str, options: CaptureOptions) -> Source:
         # The address itself is not shown, since it may hold a password.
         raise UsageError(
             "SOURCE is not an address that rtdw knows.",
-            "Give postgres://USER@HOST/DATABASE, sqlite:///ABSOLUTE/PATH, or the path of a file.",
+            "Give postgres://USER@HOST/DATABASE, mysql://USER@HOST/DATABASE, sqlite:///ABSOLUTE/PATH, "
+            "or the path of a file.",
         )
     if is_url and options.files != FileOptions():
         raise UsageError(

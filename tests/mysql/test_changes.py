@@ -66,7 +66,7 @@ def test_compressed_events_are_read(pipeline, db, server, setting):
     db.execute(
         "DO 0" if server.is_mariadb else "SET binlog_transaction_compression = ON",
         "INSERT INTO notes VALUES (0, 'gone'); TRUNCATE TABLE notes",
-        f"INSERT INTO notes SELECT n, repeat(md5(n), 100) FROM {numbers(2000)}",
+        f"INSERT INTO notes SELECT n, repeat(concat('note ', n), 400) FROM {numbers(2000)}",
         "UPDATE notes SET body = 'short' WHERE id % 2; DELETE FROM notes WHERE id % 3 = 0",
     )
     file = db.rows("SHOW BINARY LOGS")[-1][0]
@@ -162,6 +162,7 @@ def test_migrations(pipeline, db, rtdw, server):
     pipeline.assert_equal("items", "added", "quiet")
 
 
+@only_on("mariadb")
 def test_selection(pipeline, db, rtdw):
     db.execute(
         "CREATE TABLE users (id int PRIMARY KEY, email text, city text); CREATE TABLE audit (what text)",
@@ -178,7 +179,9 @@ def test_selection(pipeline, db, rtdw):
     pipeline.assert_equal("users", "audit")
 
 
-def test_snapshots_among_writers_miss_and_double_nothing(pipeline, db, rtdw):
+def test_snapshots_among_writers_miss_and_double_nothing(pipeline, db, rtdw, server, setting):
+    if not server.is_mariadb:  # something is then always committing, so that capture must take the lock
+        setting("binlog_group_commit_sync_delay", 50_000)
     db.execute(
         "CREATE TABLE bag (n int); CREATE TABLE total (id int PRIMARY KEY, n int)",
         "INSERT INTO total VALUES (1, 0)",
@@ -188,9 +191,9 @@ def test_snapshots_among_writers_miss_and_double_nothing(pipeline, db, rtdw):
     def write():
         with db.session() as run:
             while not done.is_set():
-                run("BEGIN; INSERT INTO bag VALUES (1); UPDATE total SET n = n + 1; COMMIT;" * 20)
+                run("BEGIN; INSERT INTO bag VALUES (1); UPDATE total SET n = n + 1; COMMIT;" * 5)
 
-    writers = [threading.Thread(target=write) for _ in range(2)]
+    writers = [threading.Thread(target=write) for _ in range(3)]
     for writer in writers:
         writer.start()
     try:

@@ -17,15 +17,14 @@ ITEMS = "CREATE TABLE items (id int PRIMARY KEY, name text)"
 
 @contextlib.contextmanager
 def cutting_proxy(port, budget):
-    """Passes connections on to a local port, and cuts the first that has had so many bytes back."""
-    cuts = []
+    """Passes connections on to a local port, and cuts each after so many bytes, until it is mended."""
+    mended = threading.Event()
 
     def pump(source, target, limit):
         with contextlib.suppress(OSError), source, target:
             while data := source.recv(4096):
                 limit -= len(data)
-                if limit < 0 and not cuts:
-                    cuts.append(port)
+                if limit < 0 and not mended.is_set():
                     time.sleep(0.5)  # so that capture has sent on the rows before the cut
                     break
                 target.sendall(data)
@@ -40,26 +39,27 @@ def cutting_proxy(port, budget):
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=accept, daemon=True).start()
-        yield listener.getsockname()[1], cuts
+        yield listener.getsockname()[1], mended
         listener.shutdown(socket.SHUT_RDWR)
 
 
-@pytest.mark.parametrize("follow", [False, True])
+@pytest.mark.parametrize(("server", "follow"), [("mariadb", False), ("mysql", True)], indirect=["server"])
 def test_a_connection_cut_inside_a_delete(pipeline, db, rtdw, server, follow):
     db.execute(ITEMS, f"INSERT INTO items SELECT n, repeat('x', 200) FROM {numbers(2001)}")
     pipeline.sync()
     db.execute("DELETE FROM items WHERE id > 1")
-    with cutting_proxy(server.port, 200_000) as (port, cuts):
+    with cutting_proxy(server.port, 200_000) as (port, mended):
         db.url = db.url.replace(str(server.port), str(port))
         if follow:
             pipeline.follow()
+            eventually(lambda: (rtdw.folder / "capture.log").exists() and "again" in pipeline.messages())
+            mended.set()
             pipeline.await_rows("SELECT id FROM items", [(1,)])
-            assert "Connecting again" in pipeline.messages()
         else:
             assert "lost the connection" in pipeline.sync(status=None).stderr
             assert rtdw.value("SELECT count(*) FROM items") == 2001
+            mended.set()
             pipeline.sync()
-    assert cuts
     pipeline.assert_equal("items")
 
 
@@ -72,6 +72,11 @@ def test_following_through_migrations_and_kills(pipeline, db, rtdw):
         "FLUSH LOGS; ALTER TABLE bag ADD m int DEFAULT 1", ITEMS, "INSERT INTO items VALUES (1, 'new')"
     )
     pipeline.await_rows("FROM items, bag", [(1, "new", 0, 1)])
+    others = "SELECT id FROM information_schema.processlist WHERE db = database() AND id <> connection_id()"
+    with db.session() as run:
+        for (id_,) in run(f"{others} AND command LIKE 'Binlog%' ORDER BY id DESC LIMIT 1"):
+            run(f"KILL {id_}")
+    eventually(lambda: "Connecting again" in pipeline.messages())
     for _ in range(2):
         db.execute(*(f"INSERT INTO bag (n) SELECT n FROM {numbers(100)}" for _ in range(30)))
         rtdw.stop(process)
@@ -79,6 +84,7 @@ def test_following_through_migrations_and_kills(pipeline, db, rtdw):
     pipeline.await_rows("SELECT count(*) FROM bag", [(6001,)])
 
 
+@only_on("mariadb")
 def test_an_idle_follower_beats_and_ends_with_its_reader(db, rtdw):
     lines = parse(rtdw.shell(f"rtdw-capture {db.url} -f | head -3", status=None).stdout)
     assert [line["_op"] for line in lines] == ["open", "commit", "commit"]

@@ -19,7 +19,8 @@ def test_the_least_privileges_and_the_places_for_a_password(pipeline, db, rtdw):
     user = f"{db.name}@'127.0.0.1'"
     db.execute(
         "CREATE TABLE a (id int PRIMARY KEY); INSERT INTO a VALUES (1)",
-        "CREATE TABLE b (a int, FOREIGN KEY (a) REFERENCES a (id) ON DELETE CASCADE); INSERT INTO b VALUES (1)",
+        "CREATE TABLE b (a int, FOREIGN KEY (a) REFERENCES a (id) ON DELETE CASCADE)",
+        "INSERT INTO b VALUES (1)",
         f"CREATE USER {user} IDENTIFIED BY 'sé/cret'; GRANT SELECT ON {db.name}.* TO {user}",
     )
     said = rtdw.run("capture", db.url_for(f"{db.name}:wrong-word"), status=1).stderr
@@ -37,6 +38,7 @@ def test_the_least_privileges_and_the_places_for_a_password(pipeline, db, rtdw):
     assert rtdw.rows("FROM b") == []
 
 
+@only_on("mysql")
 def test_odd_names_stay_names(pipeline, db, rtdw, server):
     db.execute("CREATE TABLE `a``b.c; é` (`x``y` int, `%s ?` int, PRIMARY KEY (`%s ?`, `x``y`))")
     db.url = f"'mariadb://root@/{db.name}?socket={server.folder}/socket'"

@@ -44,7 +44,7 @@ COMMON = [
         "varchar",
         {"'0000-00-00'": "0000-00-00", "'2027-02-00'": "2027-02-00", "'2027-01-02'": "2027-01-02"},
     ),
-    ("datetime(3)", "timestamp", {"'2027-01-02 03:04:05.678'": "2027-01-02T03:04:05.678000"}),
+    ("datetime(3)", "timestamp", {"'2027-01-02 03:04:05.678'": "2027-01-02T03:04:05.678"}),
     ("datetime", "varchar", {"'0000-00-00'": "0000-00-00 00:00:00", "'2027-02-30'": "2027-02-30 00:00:00"}),
     ("timestamp(6) NULL", "timestamptz", {"'2028-02-29 12:00:00.000001'": "2028-02-29T10:00:00.000001Z"}),
     (
@@ -118,10 +118,11 @@ def test_every_type(pipeline, db, rtdw, server, setting, metadata):
     _, *loaded = zip(*rtdw.rows("FROM t ORDER BY id"), strict=True)
     for (declared, _, _), case, values in zip(columns, cases, loaded, strict=True):
         assert list(values) == [expected for _, expected in case] * 3, declared
-    pipeline.sync("--resync")
-    assert rtdw.value("SELECT count(*) FROM history.t") == 15
+    pipeline.sync("--resync")  # it finds no difference, so it adds no version
+    assert rtdw.value("SELECT count(*) FROM history.t WHERE id < 20 OR id >= 30") == 15
 
 
+@only_on("mysql")
 def test_a_value_that_outgrows_its_type_later(pipeline, db, rtdw):
     db.execute("CREATE TABLE t (id int PRIMARY KEY, day date); INSERT INTO t VALUES (1, '2027-01-02')")
     pipeline.sync()

@@ -2,6 +2,7 @@
 
 import time
 
+from rtdw_cli.sources.clock import clock_offset
 from rtdw_cli.sources.mysql.charsets import Charsets
 from rtdw_cli.sources.mysql.log import Log
 from rtdw_cli.sources.mysql.output import Output
@@ -57,6 +58,8 @@ class Follower:
         tracker, output = self._tracker, self._output
         before = tracker.survey.tables
         self._reach(snapshot.place)
+        if self._log.has_passed(snapshot.place):
+            return
         due = tracker.due
         is_held = snapshot.hold(due)
         tracker.review()
@@ -98,18 +101,19 @@ class Follower:
 
     def _heartbeat(self) -> None:
         if self._log.is_at_rest and not self._has_due():
-            now = self._db.microseconds()
+            asked_at, now = time.time(), self._db.microseconds()
+            gauges = {"clock_offset": clock_offset(asked_at, now)}
             is_behind = not self._log.has_reached(present_place(self._db))
             if self._log.microseconds or not is_behind or not self._options.follow:
-                self._commit(self._log.microseconds or now if is_behind else now)
+                self._commit(self._log.microseconds or now if is_behind else now, gauges)
 
-    def _commit(self, microseconds: int) -> None:
+    def _commit(self, microseconds: int, gauges: dict[str, float] | None = None) -> None:
         tables, last = self._tracker.tables, self._output.state
         if last and tables != last.tables:
             for name, table in tables.items():  # a change of foreign keys needs no snapshot
                 if name in last.tables and table.references != last.tables[name].references:
                     self._relay.declare(table)
         state = State(self._tracker.database, repr(self._options.selection), dict(tables))
-        self._output.commit(self._log.position, state, microseconds)
+        self._output.commit(self._log.position, state, microseconds, gauges)
         self._relay.has_written = False
         self._heartbeat_at = time.monotonic() + _HEARTBEAT_SECONDS

@@ -34,7 +34,7 @@ class Log:
         self._runs: Iterator[Events] = iter(())
         self._held: Events | None = None
         self._created = 0  # of the file that is being read; 0 until the server has begun to send
-        self._begun_at = 0
+        self._begun_at = self._begun_rank = 0  # of the last transaction to begin
         self._is_open = False  # a BEGIN has come, so that a statement does not end the transaction
         self._offset = 0
         self._has_wrapped = False  # offsets have 32 bits, and one transaction may take a file past that
@@ -51,6 +51,10 @@ class Log:
 
     def has_reached(self, place: Place) -> bool:
         return self.position.place.rank >= place.rank
+
+    def has_passed(self, place: Place) -> bool:
+        """Whether a later transaction has been read. The server sends one a moment before queries see it."""
+        return self._begun_rank > place.rank
 
     def read(self, seconds: float, upto: Place | None = None) -> Run | None:
         """The next events, if any come soon. It stops at `upto`, which must lie between transactions."""
@@ -81,6 +85,8 @@ class Log:
         logged = offsets[(offsets > 0) & ~events.are(binlog.HEARTBEAT, binlog.MARIADB_GTID_LIST)]
         self._has_wrapped |= bool((np.diff(logged, prepend=self._offset) < -(2**31)).any())
         self._offset = int(logged[-1]) if len(logged) else self._offset
+        for index in events.find(binlog.HEARTBEAT).tolist():
+            offsets[index] *= events.body(index) == events.file.encode()
         rests = np.flatnonzero(~is_inside & (offsets > 0))
         whole = int(rests[-1]) + 1 if len(rests) and not self._has_wrapped else 0
         self._note_begins(events[:whole])
@@ -115,6 +121,7 @@ class Log:
         if not len(begins := events[events.find(*binlog.BEGINS)]):
             return
         self._begun_at = int(begins[-1:].times()[0])
+        self._begun_rank = Place(events.file, int(begins[-1:].offsets()[0])).rank
         gtids: Gtids | None = None
         if self._gtids is not None and begins.are(binlog.GTID, binlog.MARIADB_GTID).all():
             gtids = self._gtids.plus(begins.block, begins.starts, begins.starts + binlog.HEADER)

@@ -39,9 +39,12 @@ class Output:
         self.writer.control(self._handshake.open_line(self.position))
         self.opens += 1
 
-    def commit(self, position: Position, state: State, microseconds: int) -> None:
+    def commit(
+        self, position: Position, state: State, microseconds: int, gauges: dict[str, float] | None = None
+    ) -> None:
         changed = None if state == self.state else msgspec.to_builtins(state)
-        self.writer.control(Commit(self._handshake.source, str(position), instant(microseconds), changed))
+        ts = instant(microseconds)
+        self.writer.control(Commit(self._handshake.source, str(position), ts, changed, gauges))
         self.position, self.state = str(position), state
         self.commits += 1
 

@@ -43,9 +43,10 @@ class Answer:
         self._error: pymysql.Error | None = None
 
     def read(self, seconds: float) -> Packets:
-        """The whole packets that have arrived, after waiting up to so long for any."""
+        """The whole packets that have arrived, after waiting up to so long. An error is raised after them."""
         if self._error:
             raise self._error
+        patience = self._socket.gettimeout()
         self._socket.setblocking(False)
         try:
             if not self._receive():
@@ -56,14 +57,14 @@ class Answer:
                 if not self._receive():
                     break
         finally:
-            self._socket.setblocking(True)
+            self._socket.settimeout(patience)
         packets = self._split()
         if len(packets.starts) and packets.block.bytes[packets.starts[-1]] == _ERROR:
             report = bytes(packets.block.data[packets.starts[-1] : packets.ends[-1]])
             self._error = pymysql.OperationalError(
                 int.from_bytes(report[1:3], "little"), report[9:].decode(errors="replace")
             )
-            raise self._error
+            return Packets(packets.block, packets.starts[:-1], packets.ends[:-1])
         return packets
 
     @property

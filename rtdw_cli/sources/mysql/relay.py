@@ -136,6 +136,7 @@ class Relay:
     def _rows(self, table_map: bytes, events: Events, txs: Indices, times: Indices) -> list[Rows]:
         tracker, (name, _) = self._tracker, mapped_name(table_map)
         tables, children = tracker.named(name), tracker.children(name)
+        tracker.notice(name)
         if not tables and not children:
             return []
         try:

@@ -7,7 +7,7 @@ import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pymysql
@@ -20,7 +20,7 @@ Row = tuple[Any, ...]
 
 _PARAMETERS = ("socket", "ssl-mode", "ssl-ca", "ssl-cert", "ssl-key")
 _TLS_MODES = ("disabled", "preferred", "required", "verify_ca", "verify_identity")
-_CONNECT_SECONDS = 20
+_CONNECT_SECONDS, _ANSWER_SECONDS = 20, 180
 # Values are spelled one way, whatever the server's settings, and a slow reader may take any time.
 _SETTINGS = """
     SET SESSION time_zone = '+00:00', sql_mode = '', sql_quote_show_create = 1, lock_wait_timeout = 60,
@@ -116,11 +116,17 @@ class Server:
                 autocommit=True,
                 client_flag=CLIENT.MULTI_STATEMENTS,
                 connect_timeout=_CONNECT_SECONDS,
+                read_timeout=_ANSWER_SECONDS,
                 program_name="rtdw-capture",
                 **self._arguments,
             )
         except pymysql.Error as error:
             raise _not_connected(error) from None
+        if not self._arguments.get("ssl_disabled") and "ssl" not in self._arguments:
+            # The driver would read the system's certificates anew for each connection, which takes 40 ms.
+            used = cast(Any, link)
+            is_tls = isinstance(used._sock, ssl.SSLSocket)
+            self._arguments |= {"ssl": used.ctx} if is_tls else {"ssl_disabled": True}
         try:
             db = Connection(link)
             db.results(

@@ -18,6 +18,7 @@ class Tracker:
         self._last = dict(tables)  # and every table as it was last known
         self.survey = Survey(db, database, options.selection)
         self.is_stale = False  # the log has told of a change to the catalog since the survey
+        self._strangers: set[Name] = set()
         self._compare()
 
     @property
@@ -44,6 +45,12 @@ class Tracker:
         """A run that ends fails with them instead."""
         for problem in obstacles if self._options.follow else ():
             self._options.warn(f"{problem.message} It is left out for now.", problem.remedy)
+
+    def notice(self, name: Name) -> None:
+        """The log has rows of a table. A new one is in the log a moment before it is in the catalog."""
+        if name[0] == self.database and name[1] not in self.survey.estimates and name not in self._strangers:
+            self._strangers.add(name)
+            self.is_stale = True
 
     def adopt(self, table: Table) -> None:
         self.tables[table.name] = self._last[table.name] = table
