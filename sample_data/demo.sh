@@ -81,6 +81,12 @@ step "Rules in SQL mask, join, filter and rename on the way. Here they feed a se
     'rtdw-tail customers orders --from start | RTDW_MASK_KEY=demo rtdw-transform -q rules.sql --lookup countries=countries.csv | rtdw-load -w partner' \
     "rtdw-query -w partner --format table 'from customers order by id limit 2; select country, count(*) as orders from large_orders group by 1 order by 1'"
 
+echo '{"id": 1, "member_id": 7}' > visits.ndjson
+echo '{"id": 7, "city": "Oslo"}' > members.ndjson
+step "Two sources merge into one stream, in which a visit waits for its member." \
+    'rtdw-order -w club <(rtdw-capture -w club visits.ndjson) <(rtdw-capture -w club members.ndjson) --reference visits.member_id=members.id | rtdw-load -w club' \
+    "rtdw-query -w club --format table 'select m._seq as member_seq, v._seq as visit_seq from history.members m join history.visits v on member_id = m.id'"
+
 cat > standing.sql <<'SQL'
 -- name: unshipped
 select city, count(*) as orders, sum(total) as value from orders where status = 'placed' group by city;

@@ -14,6 +14,7 @@ from rtdw_cli.commands.runtime import new_app, run
 COMMANDS = (
     "capture",
     "transform",
+    "order",
     "load",
     "sweep",
     "query",

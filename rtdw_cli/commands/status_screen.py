@@ -114,10 +114,11 @@ def _sources(status: Status) -> _Section:
             "loading" if source.lag_seconds is None else short_time(source.lag_seconds),
             _ago(status, source.heartbeat_at),
             _held(source),
+            _clock(source),
         ]
         for source in status.sources
     ]
-    return _Section(["source", "lag", "heartbeat", "log held"], rows)
+    return _Section(["source", "lag", "heartbeat", "log held", "clock"], rows)
 
 
 def _cursors(status: Status) -> _Section:
@@ -168,6 +169,12 @@ def _share(lines: int, needs: list[int]) -> list[int]:
 
 def _stored(rows: int, size: int) -> list[str]:
     return [short_count(rows), short_size(size) if size else ""]
+
+
+def _clock(source: SourceStatus) -> str:
+    """A source that sends no offset is stamped by capture, on this machine's clock."""
+    offset = source.gauges.get("clock_offset", 0)
+    return f"{offset * 1000:+.0f}ms" if abs(offset) < 1 else "-+"[offset > 0] + short_time(abs(offset))
 
 
 def _held(source: SourceStatus) -> str:

@@ -15,8 +15,8 @@ _POLL_SECONDS = 0.01
 class Handshake:
     """One run of one source. It never writes to the warehouse, which may not exist yet."""
 
-    def __init__(self, folder: Path, source: str) -> None:
-        self.source = source
+    def __init__(self, folder: Path, source: str, follows: bool = False) -> None:
+        self.source, self._follows = source, follows
         self._folder = folder.resolve()
         self._token = secrets.token_hex(8)
         self._catalog: Catalog | None = None
@@ -37,7 +37,8 @@ class Handshake:
         return stored.shape.columns if stored else {}
 
     def open_line(self, after: str | None, files: bool = False) -> Open:
-        return Open(self.source, after, str(self._folder), self.warehouse_id, self._token, files)
+        folder = str(self._folder)
+        return Open(self.source, after, folder, self.warehouse_id, self._token, files, follows=self._follows)
 
     def is_loaded(self, patience: float = 0) -> bool:
         """Whether a loader has read this run's open line. If none has, someone is only looking."""

@@ -32,6 +32,8 @@ class Open(Control, tag="open"):
     files: bool = msgspec.field(name="_files", default=False)
     # It begins by replacing each table that it writes, so it may follow any stored position.
     afresh: bool = msgspec.field(name="_afresh", default=False)
+    # Its capture runs until it is stopped, so the end of this stream is not the source's present.
+    follows: bool = msgspec.field(name="_follows", default=False)
 
 
 class Commit(Control, tag="commit"):

@@ -34,7 +34,7 @@ class Writer:
     def batch(self, batch: Batch) -> None:
         self.write(render(batch))
 
-    def write(self, data: bytes | pa.Buffer) -> None:
+    def write(self, data: bytes | bytearray | memoryview | pa.Buffer) -> None:
         left = memoryview(data)
         while len(left):
             left = left[os.write(self.descriptor, left) :]

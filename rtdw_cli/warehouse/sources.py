@@ -48,7 +48,8 @@ class Sources:
             _check_position(record, after)
             if line.token:
                 self._catalog.save_source(record._replace(token=line.token))
-        self.latest = self.open[line.source] = OpenSource(line, after, record)
+        self.latest = self.open[line.source] = source = OpenSource(line, after, record)
+        self._writers |= {table: source for table, old in self._writers.items() if old.name == source.name}
 
     def reach(self, commits: list[Commit]) -> None:
         for commit in commits:

@@ -36,7 +36,8 @@ class FileSource:
         usual = (
             ":".join(filter(None, ["stdin", options.files.table])) if self._is_pipe else self._listing.path
         )
-        self._handshake = Handshake(options.warehouse, options.name or usual)
+        follows = options.follow and not self._is_pipe
+        self._handshake = Handshake(options.warehouse, options.name or usual, follows)
 
     def capture(self, writer: Writer) -> None:
         options = self._options

@@ -4,6 +4,7 @@ import time
 
 from msgspec.structs import replace
 
+from rtdw_cli.sources.clock import clock_offset
 from rtdw_cli.sources.postgres import pgoutput
 from rtdw_cli.sources.postgres.generated import Generator
 from rtdw_cli.sources.postgres.log import Log
@@ -129,8 +130,10 @@ class Follower:
     def _heartbeat(self) -> None:
         self._heartbeat_at = time.monotonic() + _HEARTBEAT_SECONDS
         slot = find_slot(self._db, self._slot)
-        gauges = {"held_bytes": float(slot.held_bytes)} if slot else None
+        gauges = {"held_bytes": float(slot.held_bytes)} if slot else {}
+        asked_at = time.time()
         [(now, end)] = self._db.execute(f"SELECT {NOW}, pg_current_wal_flush_lsn()::text")
+        gauges["clock_offset"] = clock_offset(asked_at, now)
         position = self._log.position
         if self._log.is_behind and position.lsn < parse_lsn(
             end

@@ -77,7 +77,7 @@ class PostgresSource:
                 )
 
     def _handshake(self, db: Connection) -> Handshake:
-        return Handshake(self._options.warehouse, self._options.name or db.info.dbname)
+        return Handshake(self._options.warehouse, self._options.name or db.info.dbname, self._options.follow)
 
     def _problems(self, db: Connection, state: State | None) -> list[Problem]:
         problems = server_problems(db, has_slot=state is not None)

@@ -27,7 +27,7 @@ class SqliteSource:
     def __init__(self, address: str, options: CaptureOptions) -> None:
         self._path = path_of(address)
         self._options = options
-        self._handshake = Handshake(options.warehouse, options.name or self._path.stem)
+        self._handshake = Handshake(options.warehouse, options.name or self._path.stem, options.follow)
 
     def capture(self, writer: Writer) -> None:
         with self._open(math.inf if self._options.follow else PATIENCE_SECONDS) as database:

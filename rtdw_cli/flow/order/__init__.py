@@ -1,0 +1,1 @@
+"""Merging the streams of several sources into one."""

@@ -1,0 +1,275 @@
+"""The merge: of the groups at the head of each input, the oldest that is free to go."""
+
+import errno
+import math
+import os
+import select
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from rtdw_cli.amounts import short_time
+from rtdw_cli.errors import TryAgain, UsageError
+from rtdw_cli.flow.order.groups import Group
+from rtdw_cli.flow.order.lanes import Lane
+from rtdw_cli.flow.order.parents import RETRY_SECONDS, Stored
+from rtdw_cli.flow.order.references import Link, Orphans, References
+from rtdw_cli.stream.events import Commit, Open
+from rtdw_cli.stream.writer import Writer
+
+Warn = Callable[[str, str | None], None]
+
+_TICK_SECONDS = 0.05
+_REPEAT_SECONDS = 60
+_DOUBT_SECONDS = 10  # a follower has no end at which to say that a reference matched nothing
+_WRITE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Options:
+    """Times are in seconds."""
+
+    warehouse: Path
+    prefix: str
+    references: list[Link]
+    tolerance: float
+    delay: float
+    max_wait: float
+    warn_after: float
+
+
+def merge(paths: list[str], options: Options, warn: Warn) -> None:
+    with closing(Stored(options.warehouse, options.prefix)) as stored:
+        Merger(paths, options, stored, warn).run()
+
+
+class Merger:
+    def __init__(self, paths: list[str], options: Options, stored: Stored, warn: Warn) -> None:
+        self._options, self._stored, self._warn = options, stored, warn
+        self._references = References(options.references, stored)
+        self._bell, rope = os.pipe()
+        os.set_blocking(rope, False)
+        self._lanes = [Lane(path, self._references, rope) for path in paths]
+        self._writer, self._unwritten = Writer(), bytearray()
+        self._latest: Open | None = None
+        self._positions: dict[str, str | None] = {}  # that the output has reached
+        self._orphaned: dict[Lane, Orphans] = {}
+        self._stalled: list[Lane] = []
+        self._warned_at: dict[str, float] = {}
+        self._busy_at = self._now = time.time()
+        self._doubts_at = self._now + _DOUBT_SECONDS
+
+    def run(self) -> None:
+        while not all(lane.has_ended and not lane.groups for lane in self._lanes):
+            pulled = [lane.pull(self._open) for lane in self._lanes]
+            passed = False
+            while self._step():
+                passed = True
+            self._flush()
+            if any(pulled) or passed:
+                self._busy_at = time.time()
+            elif not self._give_way():
+                self._check_hope()
+                self._wait()
+            self._report()
+        self._check_hope()
+        self._voice_doubts()
+
+    def _step(self) -> bool:
+        self._now, self._orphaned, self._stalled = time.time(), {}, []
+        waiting = sorted((lane for lane in self._lanes if lane.groups), key=lambda lane: lane.groups[0].time)
+        yielding: list[Lane] = []
+        for lane in waiting:
+            group = lane.groups[0]
+            if self._options.delay and self._now < group.time + self._options.delay:
+                return False
+            if not group.pieces:
+                return self._pass(lane)
+            self._stalled = self._behind(lane, group.time)
+            if self._stalled:
+                return False
+            if orphans := self._references.orphans(group):
+                self._orphaned[lane] = orphans
+                if self._joins_next(lane, orphans):
+                    return True
+                continue
+            children = self._references.bereaved(group)
+            if children or self._references.may_gain_parents(group):
+                self._stalled = self._behind(lane, group.time + self._options.tolerance)
+                if self._stalled:
+                    return False
+            if not (children and self._children_change_first(lane, children)):
+                return self._pass(lane)
+            yielding.append(lane)
+        return bool(yielding) and self._pass(yielding[0])
+
+    def _behind(self, own: Lane, moment: float) -> list[Lane]:
+        """The inputs that may yet send something older, and are still waited for."""
+        behind = [
+            lane
+            for lane in self._lanes
+            if lane.watermark < moment
+            and lane is not own
+            and not lane.is_full
+            and (not lane.has_ended or self._is_broken(lane))
+        ]
+        for lane in list(behind):
+            if self._now - min(lane.heard_at, self._free_at(own.groups[0])) > self._options.max_wait:
+                self._warn_at_times(
+                    f"past {lane.name}", f"going on without {lane.name}, which is behind.", None
+                )
+                behind.remove(lane)
+        return behind
+
+    def _children_change_first(self, own: Lane, children: list[str]) -> bool:
+        """Deletes go the other way round: within the tolerance, a parent leaves after its children."""
+        limit = own.groups[0].time + self._options.tolerance
+        for lane in self._lanes:
+            for group in lane.groups if lane is not own else ():
+                if not group.tables.isdisjoint(children) and (group.first_row_time() or group.time) <= limit:
+                    return True
+                if group.time > limit:
+                    break
+        return False
+
+    def _joins_next(self, lane: Lane, orphans: Orphans) -> bool:
+        """A later parent from the child's own source can't overtake it, but can share its commit."""
+        group, later = lane.groups[0], lane.groups[1] if len(lane.groups) > 1 else None
+        if not (later and isinstance(later.end, Commit) and later.source == group.source):
+            return False
+        if not self._references.is_written_by(orphans.link.parent, group.source):
+            return False
+        group.absorb(lane.pop(1))
+        return True
+
+    def _give_way(self) -> bool:
+        """With nothing else to do, stop waiting for parents that are overdue or can no longer come."""
+        for lane, orphans in self._orphaned.items():
+            is_overdue = self._now - self._free_at(lane.groups[0]) > self._options.max_wait
+            if is_overdue or (self._options.max_wait < math.inf and self._is_deadlocked()):
+                self._warn(f"{lane.name}: passed on without their parents: {orphans}.", None)
+                self._references.pardon(lane.groups[0], orphans)
+                return True
+        return False
+
+    def _check_hope(self) -> None:
+        """End the run if waiting can't help. What was held back stays in its source, for the next run."""
+        for lane in self._lanes:
+            is_spent = not lane.groups or lane in self._orphaned or any(map(self._is_broken, self._stalled))
+            if self._is_broken(lane) and is_spent:
+                raise TryAgain(
+                    f"the stream of {lane.name} ended {'inside a transaction' if lane.is_cut else 'early'}.",
+                    "Run the same line again: each source goes on from its last stored commit.",
+                )
+        if self._is_deadlocked():
+            raise TryAgain(
+                "; ".join(f"{lane.name} is held back by {each}" for lane, each in self._orphaned.items())
+                + ".",
+                "Nothing is lost: run again once the parents exist. To go on without them: --max-wait 0",
+            )
+
+    def _is_broken(self, lane: Lane) -> bool:
+        """Whether it ended by mishap. Others must not run on for ever without it."""
+        if not lane.has_ended:
+            return False
+        never_began = lane.is_pipe and not lane.opens and any(each.follows for each in self._lanes)
+        return lane.is_cut or lane.follows or never_began
+
+    def _is_deadlocked(self) -> bool:
+        """Whether only orphans are left, and the warehouse has been asked since it got all that was sent."""
+        others = (lane for lane in self._lanes if lane not in self._orphaned)
+        if not self._orphaned or any(lane.groups or not lane.has_ended for lane in others):
+            return False
+        if not all(lane.has_ended or (lane.is_full and not lane.follows) for lane in self._orphaned):
+            return False
+        for line in (line for lane in self._lanes for line in lane.opens.values()):
+            stored = self._stored.source(line.source)
+            if line.token and stored.token == line.token and stored.position != self._positions[line.source]:
+                self._busy_at = self._now
+        return self._now - self._busy_at > 2 * RETRY_SECONDS
+
+    def _free_at(self, group: Group) -> float:
+        """Since when it has been waiting for anything but the delay."""
+        return max(group.arrived, group.time + self._options.delay if self._options.delay else 0)
+
+    def _voice_doubts(self) -> None:
+        for doubt in self._references.doubts() if self._doubts_at < math.inf else ():
+            self._warn(f"--reference: {doubt}.", None)
+        self._doubts_at = math.inf
+
+    def _report(self) -> None:
+        if self._now > self._doubts_at and all(lane.watermark > -math.inf for lane in self._lanes):
+            self._voice_doubts()
+        for lane, orphans in self._orphaned.items():
+            if (waited := self._now - self._free_at(lane.groups[0])) > self._options.warn_after:
+                self._warn_at_times(
+                    f"orphans {lane.name}",
+                    f"{lane.name} has been held back for {short_time(waited)} by {orphans}.",
+                    "It goes on when they arrive. To wait only so long: --max-wait D",
+                )
+        since = min((self._free_at(lane.groups[0]) for lane in self._lanes if lane.groups), default=self._now)
+        for lane in self._stalled if self._now - since > self._options.warn_after else ():
+            self._warn_at_times(
+                f"stalled {lane.name}",
+                f"waiting for {lane.name}, which has held back the rest for {short_time(self._now - since)}.",
+                "To wait only so long: --max-wait D",
+            )
+
+    def _warn_at_times(self, topic: str, message: str, remedy: str | None) -> None:
+        if self._now - self._warned_at.get(topic, 0) > _REPEAT_SECONDS:
+            self._warned_at[topic] = self._now
+            self._warn(message, remedy)
+
+    def _wait(self) -> None:
+        watched = select.poll()
+        watched.register(self._writer.descriptor, 0)  # errors and hang-ups are reported unasked
+        watched.register(self._bell, select.POLLIN)
+        ready = dict(watched.poll(_TICK_SECONDS * 1000))
+        if self._writer.descriptor in ready:
+            raise BrokenPipeError(errno.EPIPE, "the stream's reader has gone")
+        if ready:
+            os.read(self._bell, 1 << 16)
+
+    def _open(self, lane: Lane, line: Open, text: bytes) -> None:
+        if any(line.source in other.opens for other in self._lanes if other is not lane):
+            raise UsageError(
+                f"two inputs are named {line.source}.", "Give one another: rtdw-capture --name NAME"
+            )
+        self._latest, self._positions[line.source] = line, line.after
+        self._write(text)
+
+    def _pass(self, lane: Lane) -> bool:
+        group = lane.pop()
+        if isinstance(group.end, Open):
+            self._open(lane, group.end, group.line)
+            return True
+        assert group.end and self._latest
+        own = lane.opens[group.source]
+        # The latest open line tells a reader whether the lines that follow are a database's or a file's.
+        if group.pieces and own.files != self._latest.files:
+            after = self._positions[own.source]
+            self._latest = msgspec.structs.replace(own, after=after, afresh=own.afresh and after == own.after)
+            self._write(msgspec.json.encode(self._latest) + b"\n")
+        for block, start, stop, _ in group.pieces:
+            self._write(memoryview(block.data)[start:stop])
+        self._write(group.line)
+        self._positions[group.source] = group.end.position
+        if group.size > _WRITE_BYTES:
+            self._flush()
+        self._references.note_passed(group)
+        return True
+
+    def _write(self, data: bytes | memoryview) -> None:
+        if len(self._unwritten) + len(data) > _WRITE_BYTES:
+            self._flush()
+            self._writer.write(data)
+        else:
+            self._unwritten += data
+
+    def _flush(self) -> None:
+        data, self._unwritten = self._unwritten, bytearray()
+        self._writer.write(data)
