@@ -83,6 +83,14 @@ class MysqlServer:
         Database(self, "mysql").execute(f"CREATE DATABASE `{name}` CHARACTER SET utf8mb4")
         return Database(self, name)
 
+    def reset_log(self):
+        is_old = self.is_mariadb or self.version < (8, 2)
+        Database(self, "mysql").execute("RESET MASTER" if is_old else "RESET BINARY LOGS AND GTIDS")
+
+    @property
+    def version(self):
+        return tuple(map(int, Database(self, "mysql").value("SELECT version()").split(".")[:2]))
+
     def _is_up(self):
         assert self.process.poll() is None, (self.folder / "log").read_text()
         with socket.socket() as probe:

@@ -99,7 +99,7 @@ def test_a_purged_or_reset_log_asks_for_resync(pipeline, db, rtdw, server):
 
     def reset():
         time.sleep(1)  # a file's time is in seconds
-        db.execute("RESET MASTER" if server.is_mariadb else "RESET BINARY LOGS AND GTIDS")
+        server.reset_log()
 
     reset()
     db.execute(ITEMS)
@@ -124,7 +124,7 @@ def test_a_purged_or_reset_log_asks_for_resync(pipeline, db, rtdw, server):
 def test_failing_over_to_a_replica_then_losing_ids_and_checksums(flavour, started, rtdw):
     require(program(flavour), flavour)
     primary = started(flavour)
-    primary.database().execute("RESET MASTER" if primary.is_mariadb else "RESET BINARY LOGS AND GTIDS")
+    primary.reset_log()
     db = primary.database()
     db.execute(ITEMS, "INSERT INTO items VALUES (1, 'a')")
     Pipeline(rtdw, db).sync()
@@ -163,7 +163,9 @@ def test_failing_over_to_a_replica_then_losing_ids_and_checksums(flavour, starte
 
 
 @only_on("mysql")
-def test_ids_with_tags_fall_back_on_the_place(pipeline, db):
+def test_ids_with_tags_fall_back_on_the_place(pipeline, db, server):
+    if server.version < (8, 3):
+        pytest.skip("this MySQL has no tags")
     db.execute("CREATE TABLE bag (n int)")
     pipeline.sync()
     try:
@@ -174,4 +176,4 @@ def test_ids_with_tags_fall_back_on_the_place(pipeline, db):
             assert pipeline.sync().truncated == []
         pipeline.assert_equal("bag")
     finally:
-        db.execute("RESET BINARY LOGS AND GTIDS")
+        server.reset_log()

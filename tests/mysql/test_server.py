@@ -57,5 +57,14 @@ def test_tls_is_verified_on_request(db, rtdw, server):
 
 
 @only_on("mariadb")
+def test_a_table_that_cannot_be_captured_does_not_stop_the_others(pipeline, db):
+    db.execute("CREATE TABLE fine (id int PRIMARY KEY) ENGINE=Aria")
+    pipeline.sync()
+    db.execute("CREATE TABLE past (n int) WITH SYSTEM VERSIONING; INSERT INTO fine VALUES (1)")
+    assert "past is system-versioned" in pipeline.sync(status=1).stderr
+    pipeline.assert_equal("fine")
+
+
+@only_on("mariadb")
 def test_tls_that_is_required_is_not_done_without(db, rtdw):
     assert "SSL is required" in rtdw.run("capture", f"{db.url}?ssl-mode=required", status=1).stderr

@@ -101,7 +101,7 @@ OWN = {
 def test_every_type(pipeline, db, rtdw, server, setting, metadata):
     setting("binlog_row_metadata", metadata)
     setting("time_zone", "+02:00")
-    columns = COMMON + OWN[server.flavour]
+    columns = COMMON + OWN[server.flavour] * (server.version >= (9, 0))
     cases = [[*values.items(), *[("NULL", None)] * 5][:5] for _, _, values in columns]
 
     def insert(first):
@@ -129,6 +129,36 @@ def test_a_value_that_outgrows_its_type_later(pipeline, db, rtdw):
     db.execute("SET sql_mode = ''; INSERT INTO t VALUES (2, '0000-00-00')")
     pipeline.sync()
     assert rtdw.rows("FROM t ORDER BY id") == [(1, "2027-01-02"), (2, "0000-00-00")]
+
+
+def test_random_decimals_and_times_print_as_the_server_prints_them(pipeline, db):
+    chance = random.Random(7)
+
+    def digits(most):
+        return "".join(chance.choices("0019", k=chance.randint(0, most)))
+
+    def decimal(whole, scale):
+        return lambda: f"{chance.choice('+-')}0{digits(whole)}.{digits(scale)}0"
+
+    def time():
+        return (
+            f"'{chance.choice(['', '-'])}{chance.choice([0, 1, 99, 837])}:00:0{digits(1) or 0}.{digits(5)}0'"
+        )
+
+    sizes = [(chance.randint(1, 35), chance.randint(0, 30)) for _ in range(30)]
+    makers = {f"decimal({whole + scale},{scale})": decimal(whole, scale) for whole, scale in sizes}
+    makers |= {f"time({scale})": time for scale in range(7)}
+    names = [f"c{index}" for index in range(len(makers))]
+    rows = [f"({', '.join(make() for make in makers.values())})" for _ in range(100)]
+    insert = f"INSERT INTO t ({', '.join(names)}) VALUES {', '.join(rows)}"
+    declarations = ", ".join(map(" ".join, zip(names, makers, strict=True)))
+    db.execute(
+        f"CREATE TABLE t (id int PRIMARY KEY AUTO_INCREMENT, {declarations}) PARTITION BY HASH (id)", insert
+    )
+    pipeline.sync()
+    db.execute("TRUNCATE t", insert)
+    logged = [tuple(map(line.get, names)) for line in pipeline.sync().lines if line["_op"] == "insert"]
+    assert logged == db.rows(f"SELECT {', '.join(f'concat({name})' for name in names)} FROM t ORDER BY id")
 
 
 def test_labels_that_the_catalog_cannot_show(pipeline, db):
