@@ -1,11 +1,15 @@
 """rtdw-capture."""
 
+from dataclasses import replace
+from pathlib import Path
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from rtdw_cli.commands import file_options as reading
+from rtdw_cli.commands import polling, verifying
 from rtdw_cli.commands.runtime import (
     DEFAULT_WAREHOUSE,
     WarehouseOption,
@@ -43,7 +47,10 @@ ColumnsOption = Annotated[
     typer.Option(metavar="TABLE.COLUMN,...", help="Of each table named here, capture only these columns."),
 ]
 TriggersOption = Annotated[
-    bool, typer.Option("--install-triggers", help="Let capture add its triggers to a SQLite database.")
+    bool, typer.Option("--install-triggers", help="Let capture add triggers: for SQLite, and for templates.")
+]
+TemplateOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also send the events that this TOML file describes.")
 ]
 CheckOption = Annotated[
     bool, typer.Option("--check", help="Say what would stop capture and how to mend it; change nothing.")
@@ -55,18 +62,20 @@ ResyncOption = Annotated[
 DropOption = Annotated[bool, typer.Option("--drop", help="Remove what capture has put in the source.")]
 
 
-class _BareResync(TyperCommand):
-    """Lets `--resync` stand without a value, which typer has no way to declare."""
+class _BareOptions(TyperCommand):
+    """Lets `--resync` and `--poll` stand without a value, which typer has no way to declare."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         spelled = [
-            "--resync=" if word == "--resync" and (after.startswith("-") or "://" in after) else word
+            f"{word}="
+            if word in ("--resync", "--poll") and (after.startswith("-") or "://" in after)
+            else word
             for word, after in zip(args, [*args[1:], "--"], strict=False)
         ]
         return super().parse_args(ctx, spelled)
 
 
-@app.command(cls=_BareResync)
+@app.command(cls=_BareOptions)
 def capture(
     address: SourceArgument,
     follow: FollowOption = False,
@@ -75,9 +84,18 @@ def capture(
     exclude: ExcludeOption = None,
     columns: ColumnsOption = None,
     install_triggers: TriggersOption = False,
+    template: TemplateOption = None,
     check: CheckOption = False,
     resync: ResyncOption = None,
     drop: DropOption = False,
+    verify: verifying.VerifyOption = False,
+    rules: verifying.RulesOption = None,
+    lookup: verifying.LookupOption = None,
+    mask_key_file: verifying.MaskKeyOption = None,
+    tz: verifying.ZoneOption = None,
+    poll: polling.PollOption = None,
+    overlap: polling.OverlapOption = None,
+    every: polling.EveryOption = None,
     table: reading.TableOption = None,
     key: reading.KeyOption = None,
     type_: reading.TypeOption = None,
@@ -103,6 +121,9 @@ def capture(
       rtdw-capture sqlite:///srv/shop.db --install-triggers | rtdw-load
       rtdw-capture postgres://db/shop --columns users.id,users.city | rtdw-load
       rtdw-capture postgres://db/shop --resync orders | rtdw-load
+      rtdw-capture postgres://db/shop --template events.toml --install-triggers | rtdw-load
+      rtdw-capture postgres://db/shop --verify -q rules.sql
+      rtdw-capture mysql://db/shop --poll updated_at -f | rtdw-load
       rtdw-capture postgres://db/shop --drop
       rtdw-capture /var/log/app.log -f | rtdw-load
       rtdw-capture 'drop/orders-*.csv' --table orders --key id | rtdw-load
@@ -111,6 +132,12 @@ def capture(
         raise UsageError("--check and --drop can't go together.")
     if drop and (follow or resync is not None):
         raise UsageError("--drop captures nothing, so it takes neither --follow nor --resync.")
+    if verify and (check or drop or resync or (follow and resync is None)):
+        raise UsageError(
+            "--verify takes neither --check nor --drop, no TABLE after --resync, and -f only with it."
+        )
+    if (transform := verifying.transform_arguments(rules, lookup, mask_key_file, tz)) and not verify:
+        raise UsageError("-q is for --verify.", "To transform the stream: | rtdw-transform -q FILE")
     selection = Selection(names(tables), names(exclude) or (), names(columns) or ())
     formats = reading.formats(format_, encoding, delimiter, skip, header, null, date_format, decimal_comma)
     files = FileOptions(table, names(key), tuple(type_ or ()), formats)
@@ -118,6 +145,15 @@ def capture(
         options = CaptureOptions(
             warehouse, name, follow, selection, names(resync), install_triggers, report, warn=say, files=files
         )
+        if template and not drop:
+            from rtdw_cli.sources.templates import read_templates
+
+            options = replace(options, templates=read_templates(template))
+        options = replace(options, polling=polling.chosen(poll, overlap, every))
+        if verify:
+            if not (mending := verifying.verify(address, options, transform)):
+                return
+            options = mending
         source = open_source(address, options)
         if check:
             problems = source.check()

@@ -6,6 +6,7 @@ import re
 import select
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -15,6 +16,7 @@ from rtdw_cli.sources.selection import Selection
 from rtdw_cli.stream.formats import FormatOptions
 
 if TYPE_CHECKING:
+    from rtdw_cli.sources.templates import Templates
     from rtdw_cli.stream.writer import Writer
 
 # For each URL scheme, the module and its class. Only the one that is asked for is imported.
@@ -26,6 +28,7 @@ _SOURCES = {
     "sqlite": ("rtdw_cli.sources.sqlite", "SqliteSource"),
 }
 _FILES = ("rtdw_cli.sources.files", "FileSource")  # for an address that is no URL
+_POLLING = ("rtdw_cli.sources.polling", "PollingSource")
 _CREDENTIALS = re.compile(r":.*@|password=")  # a mistyped URL, which must not be echoed as a path
 
 
@@ -45,6 +48,12 @@ class FileOptions:
     formats: FormatOptions = field(default_factory=FormatOptions)
 
 
+class Polling(NamedTuple):
+    columns: tuple[str, ...]  # COLUMN or TABLE.COLUMN; a table that has none of them is extracted whole
+    overlap: timedelta
+    every: timedelta
+
+
 @dataclass(frozen=True)
 class CaptureOptions:
     warehouse: Path
@@ -56,6 +65,8 @@ class CaptureOptions:
     report: Report = unreported
     warn: Warn = _silent
     files: FileOptions = field(default_factory=FileOptions)
+    polling: Polling | None = None
+    templates: "Templates | None" = None  # None keeps those of the last run
 
 
 class Problem(NamedTuple):
@@ -90,7 +101,9 @@ def open_source(address: str, options: CaptureOptions) -> Source:
         raise UsageError(
             "--table, --key, --type and the options of formats are for files.", "To choose tables: --tables"
         )
-    module, name = _SOURCES[scheme.lower()] if is_url else _FILES
+    if options.templates is not None and scheme.lower() not in ("postgres", "postgresql", "sqlite"):
+        raise UsageError("--template is for PostgreSQL and SQLite.")
+    module, name = _POLLING if options.polling else _SOURCES[scheme.lower()] if is_url else _FILES
     create: Callable[[str, CaptureOptions], Source] = getattr(importlib.import_module(module), name)
     return create(address, options)
 

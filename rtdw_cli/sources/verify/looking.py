@@ -1,0 +1,77 @@
+"""Loading a source's stream into a scratch warehouse, while the source takes it for a mere look."""
+
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from rtdw_cli.errors import Failure, TryAgain
+from rtdw_cli.sources.source import Source
+from rtdw_cli.stream.events import Control, Open, Truncate
+from rtdw_cli.stream.writer import Writer
+from rtdw_cli.warehouse import locks
+from rtdw_cli.warehouse.catalog import FILE, Catalog
+from rtdw_cli.warehouse.folder import Warehouse
+
+Command = Sequence[str]
+
+
+class Look(Writer):
+    """Its open line has no token, so the source never hears of a loader, and keeps nothing for one."""
+
+    def __init__(self, descriptor: int, real: Catalog) -> None:
+        super().__init__(descriptor)
+        self._real = real
+        self.source = ""
+        self.replaced: set[str] = set()  # the tables that were sent whole, by their names in the source
+
+    def control(self, line: Control) -> None:
+        if isinstance(line, Open):
+            if self._real.source(line.source).position is None:
+                raise Failure(
+                    f"nothing of {line.source} has been loaded into {self._real.folder}.",
+                    "If it has another name or is in another warehouse, give --name or -w.",
+                )
+            self.source, line = line.source, Open(line.source, line.after)
+        elif isinstance(line, Truncate):
+            self.replaced.add(line.table or "")
+        super().control(line)
+
+
+def look(source: Source, commands: Sequence[Command], real: Catalog) -> Look:
+    """Run `capture | COMMAND | ...` to its end."""
+    with ExitStack() as stack:
+        messages = stack.enter_context(tempfile.TemporaryFile())
+        processes: list[subprocess.Popen[bytes]] = []
+        for command in commands:
+            before = processes[-1].stdout if processes else None
+            process = subprocess.Popen(
+                command, stdin=before or subprocess.PIPE, stdout=subprocess.PIPE, stderr=messages
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.terminate)
+            if before:
+                before.close()
+        assert (pipe := processes[0].stdin)
+        writer = Look(pipe.fileno(), real)
+        with pipe, suppress(BrokenPipeError):  # then a command has failed, and tells why
+            source.capture(writer)
+        if any(statuses := [process.wait() for process in processes]):
+            messages.seek(0)
+            kind = TryAgain if TryAgain.status in statuses else Failure
+            raise kind("the source's rows could not be staged.", messages.read().decode(errors="replace"))
+        return writer
+
+
+def clone(real: Warehouse, folder: Path) -> None:
+    """Copy a warehouse as it is now. Its files never change, so links to them will do."""
+    with Warehouse.open(folder, create=True):
+        pass
+    (folder / FILE).unlink()
+    with locks.pinned(real.folder / "pins"):
+        real.catalog.execute("VACUUM INTO ?", str(folder / FILE))
+        with Warehouse(folder) as copy:
+            copy.catalog.execute("PRAGMA journal_mode = WAL")
+            for file in copy.catalog.files():
+                (folder / file).hardlink_to(real.folder / file)

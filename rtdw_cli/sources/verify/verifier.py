@@ -1,0 +1,188 @@
+"""One verification.
+
+A snapshot of the source goes into a scratch warehouse. A clone of the real one is brought to a position at or
+past the snapshot's. Each row that has not changed in the clone since before the snapshot must then be equal.
+"""
+
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from rtdw_cli.errors import Failure, UsageError
+from rtdw_cli.sources.source import CaptureOptions, Problem, open_source
+from rtdw_cli.sources.verify.comparing import differences
+from rtdw_cli.sources.verify.looking import Command, Look, clone, look
+from rtdw_cli.sql.connection import connect
+from rtdw_cli.warehouse.era import Era
+from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.records import SourceRecord
+from rtdw_cli.warehouse.snapshot import Snapshot
+
+_DATABASES = ("postgres", "postgresql", "mysql", "mariadb", "sqlite")
+_SILENCE_SECONDS = 4.0  # a follower sends heartbeats more often than this
+_POLL_SECONDS = 0.05
+_BATCH_ROWS = 10_000
+
+
+@dataclass
+class Verdict:
+    """Tables go by their names in the warehouse."""
+
+    tables: int = 0
+    keys: Counter[str] = field(default_factory=Counter)  # how many differ
+    misshapen: dict[str, Problem] = field(default_factory=dict)  # they lack a column, or are not there
+    unsettled: dict[str, Problem] = field(default_factory=dict)  # they can't be judged just now
+    to_resync: tuple[str, ...] = ()  # as `--resync` takes them
+
+
+class Verifier:
+    def __init__(
+        self, real: Warehouse, address: str, options: CaptureOptions, transform: Command | None, load: Command
+    ) -> None:
+        self._scheme = address.partition("://")[0].lower()
+        if self._scheme not in _DATABASES:
+            raise UsageError("--verify is for PostgreSQL, MySQL and SQLite.")
+        self._real, self._address = real, address
+        self._options = replace(options, follow=False, resync=None, install_triggers=False)
+        self._transform, self._load = transform, load
+        self._snapshot, self._clone = real.scratch / "source", real.scratch / "clone"
+        self._db = connect(real.scratch / "spill")
+        self._prefix = ""
+
+    def verify(self) -> Verdict:
+        verdict, has_moved = self._round()
+        if verdict.keys and has_moved:
+            # A table that was replaced meanwhile shows no trace of a row that changed and changed back.
+            self._db.execute("ALTER TABLE found RENAME TO earlier")
+            verdict, _ = self._round()
+            self._db.execute(
+                "CREATE OR REPLACE TABLE found AS FROM found SEMI JOIN earlier USING (name, key) ORDER BY found.rowid"
+            )
+            verdict.keys = self._counted()
+        return verdict
+
+    def lines(self) -> Iterator[str]:
+        """The keys that differ, as NDJSON."""
+        found = self._db.sql("""
+            SELECT '{"table":' || to_json(name) || ',"key":' || key || ',"problem":"' || problem || '"'
+                || if(problem = 'changed', ',"columns":' || to_json("columns"), '') || '}' FROM found
+        """)
+        for batch in found.to_arrow_reader(_BATCH_ROWS):
+            yield from batch[0].to_pylist()
+
+    def _round(self) -> tuple[Verdict, bool]:
+        """Also tells whether the warehouse had changes to take in."""
+        after = self._real.catalog.seq
+        shutil.rmtree(self._snapshot, ignore_errors=True)
+        # With no warehouse to go on from, capture takes a snapshot.
+        seen = self._look(replace(self._options, warehouse=self._real.scratch / "none"), self._snapshot)
+        with Warehouse(self._snapshot) as scratch, scratch.snapshot() as source:
+            taken = scratch.catalog.source(seen.source)
+            self._prefix = self._find_prefix(seen.source, list(source.tables))
+            stored = self._renew_clone(seen.source)
+            verdict, upto = self._compare(source, after)
+            if (verdict.keys or verdict.misshapen) and not self._has_reached(stored, taken):
+                unsettled = self._catch_up(seen, taken, verdict)
+                verdict, upto = self._compare(source, after)
+                for name in unsettled:
+                    verdict.misshapen.pop(name, None)
+                    verdict.unsettled[name] = Problem(
+                        f"{name} was not compared, since all of it is waiting to be loaded.",
+                        "Run the pipeline and verify again, with the pipeline's --tables, --exclude and --columns.",
+                    )
+            differing = {name.removeprefix(self._prefix) for name in (*verdict.keys, *verdict.misshapen)}
+            verdict.to_resync = tuple(sorted(seen.replaced if self._transform else differing))
+            return verdict, upto > after
+
+    def _catch_up(self, seen: Look, taken: SourceRecord, so_far: Verdict) -> set[str]:
+        """Bring the clone past the snapshot. Returns the tables in doubt that this has swapped, or left out."""
+        doubted = {*so_far.keys, *so_far.misshapen}
+        while True:
+            stored = self._real.catalog.source(taken.name)
+            if (
+                not self._has_reached(stored, taken)
+                and time.time() - (stored.stored_at or 0) < _SILENCE_SECONDS
+            ):
+                time.sleep(_POLL_SECONDS)  # a follower may be at work
+                continue
+            stored = self._renew_clone(taken.name)
+            if self._has_reached(stored, taken):
+                return set()
+            # Reading the changes of a table that was never loaded would add it to what the source publishes.
+            absent = {name for name in doubted if not self._real.catalog.table(name)}
+            unloaded = tuple(name for name in seen.replaced if self._prefix + name in absent)
+            selection = replace(self._options.selection, exclude=self._options.selection.exclude + unloaded)
+            try:
+                waiting = self._look(replace(self._options, selection=selection), self._clone, self._prefix)
+            except Failure:
+                if self._real.catalog.source(taken.name).position == stored.position:
+                    raise
+                continue  # the pipeline ran meanwhile
+            swapped = {self._prefix + name for name in waiting.replaced}
+            is_renamed = self._transform and not all(map(self._real.catalog.table, swapped))
+            return doubted if is_renamed else absent | (doubted & swapped)
+
+    def _look(self, options: CaptureOptions, folder: Path, prefix: str = "") -> Look:
+        load = [*self._load, f"--warehouse={folder}", f"--prefix={prefix}"]
+        commands = [self._transform, load] if self._transform else [load]
+        return look(open_source(self._address, options), commands, self._real.catalog)
+
+    def _renew_clone(self, source: str) -> SourceRecord:
+        shutil.rmtree(self._clone, ignore_errors=True)
+        clone(self._real, self._clone)
+        with Warehouse(self._clone) as copy:
+            return copy.catalog.source(source)
+
+    def _compare(self, source: Snapshot, after: int) -> tuple[Verdict, int]:
+        verdict = Verdict(len(source.tables))
+        self._db.execute(
+            'CREATE OR REPLACE TABLE found (name VARCHAR, key VARCHAR, problem VARCHAR, "columns" VARCHAR[])'
+        )
+        with Warehouse(self._clone) as copy, copy.snapshot() as held:
+            for own, table in source.tables.items():
+                name = self._prefix + own
+                if name not in held.tables:
+                    verdict.misshapen[name] = Problem(f"{name} is not in the warehouse.")
+                elif lacking := table.shape.columns.keys() - held.tables[name].shape.columns.keys():
+                    verdict.misshapen[name] = Problem(f"{name} lacks {', '.join(sorted(lacking))}.")
+                else:
+                    theirs = Era.all(self._db, table, source.files(own))[-1]
+                    ours = Era.all(self._db, held.tables[name], held.files(name))[-1]
+                    query = differences(theirs, ours, after, held.seq)
+                    self._db.execute(f"INSERT INTO found SELECT ?, * FROM ({query})", [name])
+            verdict.keys = self._counted()
+            return verdict, held.seq
+
+    def _counted(self) -> Counter[str]:
+        return Counter(
+            dict(self._db.execute("SELECT name, count(*) FROM found GROUP BY 1 ORDER BY 1").fetchall())
+        )
+
+    def _find_prefix(self, source: str, names: Sequence[str]) -> str:
+        """The loader's: the one that accounts for most of the tables that this source has written."""
+        catalog = self._real.catalog
+        owned = [
+            name for name in catalog.labels() if (table := catalog.table(name)) and table.owner == source
+        ]
+        votes = Counter(held.removesuffix(name) for held in owned for name in names if held.endswith(name))
+        return max(votes, key=lambda prefix: (votes[prefix], -len(prefix)), default="")
+
+    def _has_reached(self, stored: SourceRecord, taken: SourceRecord) -> bool:
+        if ("poll" in stored.state) != bool(self._options.polling):
+            raise UsageError(f"give --poll with --verify just if {stored.name} is captured with it.")
+        return self._rank(stored.position or "") >= self._rank(taken.position or "")
+
+    def _rank(self, position: str) -> int:
+        """Positions are opaque to the warehouse, but each source's are in an order."""
+        if self._options.polling or self._scheme == "sqlite":
+            return int(position.partition("-")[0])
+        if self._scheme.startswith("postgres"):
+            from rtdw_cli.sources.postgres import position as postgres
+
+            return postgres.Position.parse(position).lsn
+        from rtdw_cli.sources.mysql import position as mysql
+
+        return mysql.Position.parse(position).place.rank
