@@ -47,7 +47,7 @@ def build_views(
     if len(shape.names) > 1:
         constants = new_name("constants")
         store(connection, constants, shape.constants_from(arrive(connection, shape.constants)))
-        connection.execute(f"CREATE OR REPLACE TEMP VIEW {CONSTANTS} AS FROM {constants}")
+        connection.execute(f"CREATE OR REPLACE VIEW {CONSTANTS} AS FROM {constants}")
         with suppress(Unmaintainable, duckdb.BinderException):
             yield _maintained(setting, plan_shape(connection, shape, first), first, constants)
             return

@@ -1,7 +1,9 @@
 """One step of all standing queries: from the inputs' changes to the changes of every result."""
 
 import hashlib
+import os
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import duckdb
@@ -14,8 +16,8 @@ from rtdw_cli.incremental.watch.building import build_views
 from rtdw_cli.incremental.watch.groups import Group, explained
 from rtdw_cli.incremental.watch.inputs import Inputs, Missing
 from rtdw_cli.incremental.watch.reading import Wanted
-from rtdw_cli.incremental.watch.results import Result, Sender
-from rtdw_cli.incremental.watch.tables import Changes, Source
+from rtdw_cli.incremental.watch.results import Batches, Result, Sender
+from rtdw_cli.incremental.watch.tables import Source
 from rtdw_cli.incremental.watch.views import View
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import identifier
@@ -30,6 +32,7 @@ class Engine:
         self._connection, self._inputs, self._sender, self._tz = connection, inputs, sender, tz
         self._read: set[str] = set()  # the queries that others read, by name in lower case
         self._readable: dict[str, Source] = {}
+        self._workers = ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
 
     @property
     def views(self) -> list[View]:
@@ -49,18 +52,20 @@ class Engine:
 
     def step(self, clock: int, holds_still: bool = False) -> None:
         """While the inputs hold still, a query that is built again has the result that it had."""
+        ahead = {} if holds_still else self._advance_side_by_side(clock)
         for group in self.groups:
-            found = {name: self._inputs.source(name) for name in sorted(group.tables)}
-            found |= {name: self._readable.get(name) for name in sorted(group.upstream)}
+            found = self._sources(group)
             may_recover = group.problem and any(source and source.has_moved for source in found.values())
             if found != group.built_on or (may_recover and not holds_still):
                 self._build(group, found, clock, holds_still)
-            elif not holds_still:
-                for result in group.results:
-                    self._advance(group, result, clock)
-            if holds_still:
-                for result in group.results:
+                continue
+            for result in group.results:
+                if holds_still:
                     self._offer(result)
+                    continue
+                with _blaming(group):
+                    batches = ahead[result].result() if result in ahead else self._advance(result, clock)
+                    self._sender.send_changes(result, batches)
 
     def send_owed(self) -> None:
         for group in self.groups if self._sender.owed else ():
@@ -83,20 +88,37 @@ class Engine:
                 needed = " OR ".join({f"({all_of(sorted(use))})" for use in uses})
                 table.forget({min(use) for use in uses if len(use) == 1}, windows.at(needed, clock))
 
-    def _advance(self, group: Group, result: Result, clock: int) -> None:
+    def _sources(self, group: Group) -> dict[str, Source | None]:
+        tables = {name: self._inputs.source(name) for name in sorted(group.tables)}
+        return tables | {name: self._readable.get(name) for name in sorted(group.upstream)}
+
+    def _advance_side_by_side(self, clock: int) -> dict[Result, Future[Batches]]:
+        """Most of a small step is DuckDB's planning, which uses one core a statement."""
+        independent = [
+            result
+            for group in self.groups
+            if not group.upstream and self._sources(group) == group.built_on
+            for result in group.results
+            if not result.view.why_recomputed
+        ]
+        if len(independent) < 2:
+            return {}
+        ahead = {result: self._workers.submit(self._advance, result, clock) for result in independent}
+        wait(ahead.values())
+        return ahead
+
+    def _advance(self, result: Result, clock: int) -> Batches:
         view = result.view
-        with _blaming(group):
-            changes = view.advance(clock)
-            if read := self._read_members(view):
-                changes = changes and view.kept(changes)
-            for member, name in read:
-                source = self._readable[name]
-                source.has_moved = changes is not None
-                source.changes = changes and Changes(
-                    _rows_of(result, member, changes.relation, ", _weight"), changes.retracts
-                )
-            if changes:
-                self._sender.send_changes(result, changes)
+        changes = view.advance(clock)
+        if read := self._read_members(view):
+            changes = changes and view.kept(changes)
+        for member, name in read:
+            source = self._readable[name]
+            source.has_moved = changes is not None
+            source.changes = changes and changes._replace(
+                relation=_rows_of(result, member, changes.relation, ", _weight")
+            )
+        return result.fetch(changes) if changes and not self._sender.owed.issuperset(view.names) else iter(())
 
     def _build(self, group: Group, found: dict[str, Source | None], clock: int, holds_still: bool) -> None:
         self._demolish(group)

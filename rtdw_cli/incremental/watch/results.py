@@ -1,6 +1,7 @@
 """Sending results: each query's whole result first, then its changes."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +18,8 @@ from rtdw_cli.stream import types
 from rtdw_cli.stream.arrays import Indices, Mask, mask
 from rtdw_cli.stream.events import DELETE, INSERT, UPDATE, Rows
 from rtdw_cli.stream.shape import Column, Shape, distinct_names, escape
+
+Batches = Iterator[pa.RecordBatch]
 
 _BATCH_ROWS = 50_000
 
@@ -59,6 +62,15 @@ class Result:
             self.view.depends_on_order and is_inexact and not (has_key and self.shape.key)
         )
 
+    def fetch(self, changes: Changes) -> Batches:
+        """The changes, for `send_changes`. The work up to their first batch is done at once."""
+        if changes.retracts and self.view.key is not None:
+            select = _paired(self, changes.relation)
+        else:
+            select = f"SELECT {MEMBER}, _weight, {self.fields()} FROM {changes.relation}"
+        batches = _batches(self.view.connection.sql(select))
+        return chain(list(islice(batches, 1)), batches)
+
     def fields(self, prefix: str = "_r") -> str:
         """Types that Arrow would bend are fetched as text."""
         values = [f"{prefix}{place}" for place in range(len(self.types))]
@@ -79,17 +91,9 @@ class Sender:
         self._connection, self._sink, self._before_sending = connection, sink, before_sending
         self._declared: set[str] = set()
 
-    def send_changes(self, result: Result, changes: Changes) -> None:
+    def send_changes(self, result: Result, batches: Batches) -> None:
         view = result.view
-        if self.owed.issuperset(view.names):
-            return
-        is_paired = changes.retracts and view.key is not None
-        select = (
-            _paired(result, changes.relation)
-            if is_paired
-            else f"SELECT {MEMBER}, _weight, {result.fields()} FROM {changes.relation}"
-        )
-        for batch in _batches(self._connection.sql(select)):
+        for batch in batches:
             members, weights = batch[0].to_numpy(), batch[1].to_numpy()
             null_keys = {
                 view.names[each] for each in np.unique(members[_null_keys(result, batch)])
@@ -201,7 +205,7 @@ def _null_keys(result: Result, batch: pa.RecordBatch) -> Mask:
     return found
 
 
-def _batches(relation: DuckDBPyRelation) -> Iterator[pa.RecordBatch]:
+def _batches(relation: DuckDBPyRelation) -> Batches:
     return (batch for batch in relation.to_arrow_reader(_BATCH_ROWS) if len(batch))
 
 

@@ -1,5 +1,6 @@
 """The warehouse's tables as sources: fetched once, then kept current from the change log."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -18,6 +19,7 @@ from rtdw_cli.warehouse.snapshot import Snapshot
 from rtdw_cli.warehouse.views import TableViews, create_views, typed
 
 _LARGEST_PREFETCH = 20_000_000  # values; a larger table is read from its files when it is needed
+_SPELLING = threading.Lock()  # views ask side by side, and spelling an image takes the shared connection
 
 
 class StoredTable:
@@ -96,10 +98,11 @@ class StoredTable:
     def _present(self) -> str:
         if self._held is not None:
             return self._held.name
-        if self._image is None:
-            views = TableViews(self._connection, self._snapshot, self._name, Frozen(self._seq))
-            views.columns = views.table.live_columns
-            self._image = f"(SELECT {self._blank}{', '.join(self._fields)} FROM ({views.image()}))"
+        with _SPELLING:
+            if self._image is None:
+                views = TableViews(self._connection, self._snapshot, self._name, Frozen(self._seq))
+                views.columns = views.table.live_columns
+                self._image = f"(SELECT {self._blank}{', '.join(self._fields)} FROM ({views.image()}))"
         return self._image
 
 

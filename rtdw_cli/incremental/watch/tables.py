@@ -41,8 +41,8 @@ def new_name(purpose: str) -> str:
 
 
 def store(connection: Connection, name: str, select: str) -> int:
-    """Make a SELECT's rows a temporary table, and count them."""
-    return int(connection.execute(f"CREATE OR REPLACE TEMP TABLE {name} AS {select}").fetchall()[0][0])
+    """Make a SELECT's rows a table, and count them."""
+    return int(connection.execute(f"CREATE OR REPLACE TABLE {name} AS {select}").fetchall()[0][0])
 
 
 def arrive(connection: Connection, table: pa.Table) -> str:
@@ -60,7 +60,7 @@ def netted(relation: str) -> str:
 
 
 def store_netted(connection: Connection, name: str, relation: str) -> Changes | None:
-    """Make weighted rows a temporary table, unless they all cancel."""
+    """Make weighted rows a table, unless they all cancel."""
     if not store(connection, name, netted(relation)):
         return None
     return Changes(name, connection.execute(f"SELECT min(_weight) < 0 FROM {name}").fetchall()[0][0])
@@ -84,7 +84,7 @@ def by_key(
 
 
 class Held:
-    """A temporary table that is kept current. DuckDB moves it to disk if memory is short."""
+    """A table that is kept current. DuckDB moves it to disk if memory is short."""
 
     def __init__(self, connection: Connection, select: str) -> None:
         self.name = new_name("held")

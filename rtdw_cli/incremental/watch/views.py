@@ -56,7 +56,8 @@ class View(ABC):
         self.depends_on_order = self.has_groups or any(
             each.depends_on_order for each in self.sources.values()
         )
-        self._connection, self._clock = setting.connection, setting.clock
+        self.connection = setting.connection.cursor()  # its own, so that views can advance side by side
+        self._clock = setting.clock
         self._tables: list[str] = []
         self._netted = self._own("netted")
 
@@ -79,15 +80,16 @@ class View(ABC):
 
     def kept(self, changes: Changes) -> Changes | None:
         """The changes as other queries need them: netted, and readable until the next step."""
-        count = store(self._connection, self._netted, netted(changes.relation))
+        count = store(self.connection, self._netted, netted(changes.relation))
         self.settle()
         return Changes(self._netted, changes.retracts) if count else None
 
     def empty_result(self) -> DuckDBPyRelation:
-        return self._connection.sql(f"SELECT * EXCLUDE ({MEMBER}) FROM {self.present()} LIMIT 0")
+        return self.connection.sql(f"SELECT * EXCLUDE ({MEMBER}) FROM {self.present()} LIMIT 0")
 
     def drop(self) -> None:
-        self._connection.execute(";".join(f"DROP TABLE IF EXISTS {name}" for name in self._tables))
+        self.connection.execute(";".join(f"DROP TABLE IF EXISTS {name}" for name in self._tables))
+        self.connection.close()
 
     def _own(self, purpose: str) -> str:
         self._tables.append(new_name(purpose))
@@ -132,7 +134,7 @@ class Filtered(View):
         for name, window in self.windows.items():
             source, table = self.sources[window.table], self._window_changes[name]
             moved = window.changes(source.present(), source.changes and source.changes.relation, then, clock)
-            if store(self._connection, table, netted(f"({moved})")):
+            if store(self.connection, table, netted(f"({moved})")):
                 found[name] = Changes(table, True)
         return {name: found[name] for name in self._plan.tables if name in found}
 
@@ -171,7 +173,7 @@ class Grouped(Filtered):
         first = state.from_scratch(plan, self._inputs({}))
         if is_total and constants:
             nothing = state.from_scratch(self._shown, delta.empty_inputs(plan.sources))
-            [texts] = self._connection.execute(f"SELECT COLUMNS(*)::VARCHAR FROM {nothing}").fetchall()
+            [texts] = self.connection.execute(f"SELECT COLUMNS(*)::VARCHAR FROM {nothing}").fetchall()
             self._of_nothing = {
                 name: f"CAST({'NULL' if text is None else literal(text)} AS {type_})"
                 for (name, type_), text in zip(self._shown.state_columns.items(), texts, strict=True)
@@ -179,7 +181,7 @@ class Grouped(Filtered):
             keys = ", ".join(f"{key.sql} AS {key.name}" for key in plan.keys)
             everyone = f"(SELECT DISTINCT {keys} FROM {constants} AS {CONSTANTS})"
             first = self._filled(f"{everyone} LEFT JOIN {first} USING ({', '.join(plan.key_names)})")
-        self._state = Held(self._connection, f"FROM {first}")
+        self._state = Held(self.connection, f"FROM {first}")
         self._tables.append(self._state.name)
 
     @property
@@ -195,7 +197,7 @@ class Grouped(Filtered):
         if not changes:
             return None
         merged = state.merged(plan, self._inputs(changes, self.joins), self._state.name)
-        if not store(self._connection, self._touched, f"FROM {merged}"):
+        if not store(self.connection, self._touched, f"FROM {merged}"):
             return None
         if self.needs_rows and (self._retracts(changes) or not plan.rolls_up):
             self._recompute_stale()
@@ -219,7 +221,7 @@ class Grouped(Filtered):
 
     def _recompute_stale(self) -> None:
         stale = f"(FROM {self._touched} WHERE _stale)"
-        if not self._connection.execute(f"SELECT 1 FROM {stale} LIMIT 1").fetchall():
+        if not self.connection.execute(f"SELECT 1 FROM {stale} LIMIT 1").fetchall():
             return
         inputs = self._inputs({})
         if self._constants:
@@ -227,7 +229,7 @@ class Grouped(Filtered):
             inputs[CONSTANTS] = delta.Input(f"(FROM {self._constants} WHERE {MEMBER} IN ({members}))")
         anew = state.recomputed(self._plan, inputs, stale)
         store(
-            self._connection,
+            self.connection,
             self._touched,
             f"FROM {self._touched} WHERE NOT _stale UNION ALL SELECT *, false FROM {anew}",
         )
@@ -253,7 +255,7 @@ class Recomputed(View):
         self.is_repeatable = not (self.reads_clock or _UNREPEATABLE.search(sql))
         self.breaks_ties = bool(_TIES.search(sql))
         with suppress(Unmaintainable, KeyError):
-            plan = analyze(self._connection, sql, across_groups=True)
+            plan = analyze(self.connection, sql, across_groups=True)
             self.key = result_key(plan, self.sources) if plan.is_grouped else None
         fields = ", ".join(f"#{place + 1} AS _r{place}" for place in range(len(self.headings)))
         self._select = f"SELECT 0 AS {MEMBER}, {fields} FROM (\n{sql}\n)"
@@ -274,5 +276,5 @@ class Recomputed(View):
         return Changes(f"({netted(both)})", True)
 
     def _run(self) -> None:
-        store(self._connection, self._result, self._select)
+        store(self.connection, self._result, self._select)
         self._ran_at = time.monotonic()
