@@ -111,3 +111,15 @@ def test_time_zones_pivots_and_mistakes(shop):
     assert "The tables: orders" in shop.run("query", "from ordrs", status=1).stderr
     assert "no warehouse" in shop.run("query", "select 1", "-w", "nowhere", status=1).stderr
     assert not (shop.folder / "nowhere").exists()
+
+
+def test_a_comment_may_follow_a_semicolon(rtdw):
+    rtdw.load([{"n": 1}], "--table", "t")
+    sql = "; select ';', n from t; -- é;\n/* two */ pivot t on n using count(*);; /* a */ ; select 3; -- end"
+    assert rtdw.rows(sql) == [(";", 1), (1,), (3,)]
+
+
+def test_nan_is_found_in_a_key_that_is_not_yet_swept(rtdw):
+    rtdw.load([{"k": "NaN"}, {"k": 0}, {"k": 1}], "--table", "t", "--key", "k", "--type", "k=double")
+    sql = "from t order by k; select max(k) from t; from t where k > 5"
+    assert rtdw.rows(sql) == [(0,), (1,), ("NaN",), ("NaN",), ("NaN",)]

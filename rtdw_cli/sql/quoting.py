@@ -17,7 +17,8 @@ def literal(text: str) -> str:
 def read_parquet(paths: Iterable[Path]) -> str:
     """A scan of just these files, whatever a * or = in their names might suggest."""
     listed = ", ".join(literal(glob.escape(str(path))) for path in paths)
-    return f"read_parquet([{listed}], hive_partitioning = false)"
+    # Arrow leaves NaN out of a column's bounds, from which DuckDB would conclude that there is none.
+    return f"read_parquet([{listed}], hive_partitioning = false, can_have_nan = true)"
 
 
 def union(selects: Iterable[str]) -> str:

@@ -33,7 +33,7 @@ def parse(connection: Connection, sql: str) -> list[duckdb.Statement]:
         raise UsageError(
             f"a query can't change the warehouse or write files, so {refused[0]} is refused.", _READ_ONLY
         )
-    return statements
+    return [_without_tail(connection, statement) for statement in statements]
 
 
 def answers(statement: duckdb.Statement) -> bool:
@@ -54,6 +54,16 @@ def run(connection: Connection, statements: list[duckdb.Statement]) -> Iterator[
                 if re.search("read-only mode|base table|not an? table", str(error)):
                     raise UsageError("a query can't change the warehouse.", _READ_ONLY) from None
                 raise
+
+
+def _without_tail(connection: Connection, statement: duckdb.Statement) -> duckdb.Statement:
+    """A relation puts its statement in parentheses, which a semicolon and a comment would break."""
+    text = statement.query.encode()
+    ends = [at for at, _ in duckdb.tokenize(statement.query) if text.startswith(b";", at)]
+    if not ends or not answers(statement) or not text[ends[-1] :].strip(b"; \t\r\n"):
+        return statement
+    first = next(at for at in ends if connection.extract_statements(text[:at].decode()))
+    return connection.extract_statements(text[:first].decode())[-1]
 
 
 def _nested_writes(sql: str) -> list[str]:
