@@ -25,17 +25,36 @@ _EXTRAS = {REALTIME: {"_deleted": "BOOLEAN"}, DELTA: {"_deleted": "BOOLEAN"}, BA
 _LISTED_KEYS = 64
 
 
-def converted(value: str, held: str, wanted: str) -> str:
+def converted(value: str, held: str, wanted: str, via: str | None = None) -> str:
     """A value that was stored before its column's type changed."""
     if held == wanted:
         return value
+    if wanted == types.TEXT:
+        # Values that were equal must stay so, though one file has 1 and a later one 1.00.
+        return _as_text(converted(value, held, via or held), via or held)
+    if "blob" in (held, wanted):
+        text = converted(value, held, types.TEXT)
+        return f"from_base64({text})" if wanted == "blob" else converted(text, types.TEXT, wanted)
     if wanted == "timestamptz" and held in types.MOMENTS:
         return f"timezone('UTC', CAST({value} AS TIMESTAMP))"
     if held == "timestamptz":
-        return converted(f"timezone('UTC', {value})", "timestamp", wanted) + (
-            " || 'Z'" if wanted == types.TEXT else ""
-        )
-    return f"CAST({value if types.widens(held, wanted) else f'CAST({value} AS VARCHAR)'} AS {wanted})"
+        return converted(f"timezone('UTC', {value})", "timestamp", wanted)
+    return f"CAST({value if types.widens(held, wanted) else converted(value, held, types.TEXT)} AS {wanted})"
+
+
+def _as_text(value: str, type_: str) -> str:
+    """As the stream spells it, so that a key which is sent again still finds its row."""
+    text = f"CAST({value} AS VARCHAR)"
+    if type_ == "blob":
+        return f"to_base64({value})"
+    if type_ in types.FLOATS:
+        return f"regexp_replace({text}, '[.]0$', '')"
+    if type_ == "timestamp":
+        return f"regexp_replace({text}, ' ([0-9])', 'T\\1')"
+    if type_ == "timestamptz":
+        in_utc = _as_text(f"timezone('UTC', {value})", "timestamp")
+        return f"({in_utc} || if(isfinite({value}), 'Z', ''))"
+    return text
 
 
 @dataclass(frozen=True)
@@ -294,8 +313,8 @@ class Era:
         for column in self.table.columns:
             wanted = types.stored_as(column.type)
             name, held = layout.get(column.id, (None, wanted))
-            value = converted(f"file.{identifier(name)}", held, wanted) if name else f"NULL::{wanted}"
-            fields.append(f"{value} AS {column.alias}")
+            value = converted(f"file.{identifier(name)}", held, wanted, column.via) if name else None
+            fields.append(f"{value or f'NULL::{wanted}'} AS {column.alias}")
         seq = _shifted("file._seq", [segment.seq_shift for segment in segments])
         ord_ = _shifted("file._ord", [segment.ord_shift for segment in segments])
         fields += [f"{seq} AS _seq", f"{ord_} AS _ord", "file._ts"]

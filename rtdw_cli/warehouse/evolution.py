@@ -27,7 +27,8 @@ def evolve(table: Table, shape: Shape, replaced: bool, is_empty: bool, fits: Fit
     for name, column in incoming.items():
         if name in live:
             if kept := _retyped(table, live[name], column, name in shape.stated, replaced, fits):
-                live[name] = kept
+                held, wanted = types.stored_as(live[name].type), types.stored_as(kept.type)
+                live[name] = kept._replace(via=held) if held != wanted == types.TEXT else kept
                 continue
             gone.append(live.pop(name)._replace(dropped=THIS_COMMIT))
         [label] = distinct_names([name], (each.label for each in live.values()))

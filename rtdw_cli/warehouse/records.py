@@ -17,6 +17,7 @@ BOOKKEEPING = (
     *("_seq", "_ord", "_ts", "_deleted", "_row", "_unchanged"),
     *("_end_seq", "_end_ord", "_end_ts", "_end_op", "file_index"),
 )
+HELD = "held"  # the kind of entry that has a source's unfinished snapshot
 REJECTS = "rtdw.rejects"  # read as `rejects`
 REJECT_COLUMNS = {
     "id": "uuid",
@@ -39,6 +40,7 @@ class StoredColumn(NamedTuple):
     past_double: bool
     added: int  # at this _seq
     dropped: int | None = None
+    via: str | None = None  # its last type before it became text, which older values pass through
 
     @property
     def alias(self) -> str:
