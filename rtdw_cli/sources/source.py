@@ -65,6 +65,7 @@ class CaptureOptions:
     report: Report = unreported
     warn: Warn = _silent
     files: FileOptions = field(default_factory=FileOptions)
+    templates: "Templates | None" = None  # None keeps those of the last run
     polling: Polling | None = None
     templates: "Templates | None" = None  # None keeps those of the last run
 

@@ -78,6 +78,7 @@ class Reject(Control, tag="reject"):
     table: str | None = msgspec.field(name="_table", default=None)
     flag: str | None = None  # the option of rtdw-load that would let the line in
     replayable: bool = False  # the line is one that a loader may take as it is, with no step in between
+    set_aside: bool = False  # no table's copy lacks a change for it, so even a database's stream goes on
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,8 @@ class Loader:
         if not self._sources.latest:
             self._add(batch)
             return
-        bad = min((line for line in batch.rejects if self._sources.is_database_at(batch, line)), default=None)
+        misfits = (line for line, reject in batch.rejects.items() if not reject.set_aside)
+        bad = min((line for line in misfits if self._sources.is_database_at(batch, line)), default=None)
         if bad is not None:
             reject, batch = batch.rejects[bad], batch.split(bad)[0]
         if batch.commits:

@@ -66,7 +66,7 @@ class Backlog:
     def _query(self) -> Copy:
         changes = (
             f"pg_logical_slot_get_binary_changes('{self._slot}', '{spell_lsn(self.end)}', {self._count},"
-            f" 'proto_version', '1', 'publication_names', '{self._publication}')"
+            f" 'proto_version', '1', 'messages', 'true', 'publication_names', '{self._publication}')"
         )
         self._count = min(self._count * _GROWTH, _MOST_MESSAGES)
         return Copy(self._db, f"COPY (SELECT data FROM {changes}) TO STDOUT (FORMAT binary)")

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from rtdw_cli.sources.clock import clock_offset
 from rtdw_cli.sources.postgres import pgoutput
+from rtdw_cli.sources.postgres.events import Events
 from rtdw_cli.sources.postgres.generated import Generator
 from rtdw_cli.sources.postgres.log import Log
 from rtdw_cli.sources.postgres.output import Output
@@ -36,10 +37,12 @@ class Follower:
         tracker: Tracker,
         output: Output,
         state: State,
+        events: Events,
     ) -> None:
         self._server, self._db, self._log, self._slot = server, db, log, slot
         self._tracker, self._output, self._state = tracker, output, state
-        self._relay = Relay(tracker, Generator(db, output.pause), output.writer)
+        self._relay = Relay(tracker, Generator(db, output.pause), output.writer, events)
+        self._events = events
         found = find_slot(db, slot)
         self._released = found.confirmed if found else 0
         self._chores_at = self._review_at = self._heartbeat_at = 0.0
@@ -124,6 +127,7 @@ class Follower:
     def _review(self) -> None:
         started = time.monotonic()
         self._tracker.review()
+        self._events.review()
         self._review_at = started + min((time.monotonic() - started) / _REVIEW_SHARE, 30)
         self._reviewed = [*self._reviewed[-1:], self._log.position.lsn]
 
@@ -155,4 +159,6 @@ class Follower:
                 if oid in self._state.tables and table.references != self._state.tables[oid].references:
                     self._relay.declare(oid)
             self._state = replace(self._state, tables=dict(tables))
+        if self._events.tables.known != self._state.events:
+            self._state = replace(self._state, events=self._events.tables.known)
         return self._state

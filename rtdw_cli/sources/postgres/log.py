@@ -72,7 +72,7 @@ class Log:
         copy = Copy(
             self._link,
             f"START_REPLICATION SLOT {self._slot} LOGICAL {spell_lsn(self.position.lsn)}"
-            f" (proto_version '1', publication_names '{self._publication}')",
+            f" (proto_version '1', messages 'true', publication_names '{self._publication}')",
         )
         try:
             while not copy.gather() and not copy.has_begun:

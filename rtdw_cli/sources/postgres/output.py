@@ -58,7 +58,7 @@ class Output:
         ts = None if microseconds is None else instant(microseconds)
         line = Commit(self.handshake.source, str(position), ts, changed, gauges)
         if within:
-            self.writer.batch(Batch(within[0].rows, [line], np.array([within[1]])))
+            self.writer.batch(Batch(within[0].rows, [line], np.array([within[1]]), within[0].rejects))
         else:
             self.writer.control(line)
         self.position, self.state = line.position, state

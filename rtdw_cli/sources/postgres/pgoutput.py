@@ -9,7 +9,7 @@ import pyarrow as pa
 from rtdw_cli.sources.postgres.position import POSTGRES_EPOCH, Witness
 from rtdw_cli.stream.arrays import Indices, Mask, strings
 
-BEGIN, COMMIT, RELATION, TRUNCATE, INSERT, UPDATE, DELETE = b"BCRTIUD"
+BEGIN, COMMIT, RELATION, TRUNCATE, INSERT, UPDATE, DELETE, MESSAGE = b"BCRTIUDM"
 KEEPALIVE = ord("k")
 _LOG_HEADER = 25  # "w", two LSNs and the time of sending
 _COPY_SIGNATURE, _COPY_HEADER, _COPY_ROW_HEADER, _COPY_TRAILER = b"PGCOPY", 19, 6, b"\xff\xff"
@@ -22,6 +22,14 @@ class Layout(NamedTuple):
     name: str
     type_oid: int
     modifier: int
+
+
+class Message(NamedTuple):
+    """What was given to pg_logical_emit_message."""
+
+    is_transactional: bool
+    prefix: bytes
+    content: bytes
 
 
 class Block:
@@ -114,6 +122,13 @@ class Messages:
     def truncated(self, index: int) -> tuple[int, ...]:
         (count,) = struct.unpack_from(">I", self.block.data, self.starts[index] + 1)
         return struct.unpack_from(f">{count}I", self.block.data, self.starts[index] + 6)
+
+    def message(self, index: int) -> Message:
+        data, place = self.block.data, int(self.starts[index])
+        end = data.index(0, place + 10)  # of the prefix, which follows the flags and a place in the log
+        (size,) = struct.unpack_from(">I", data, end + 1)
+        prefix, content = bytes(data[place + 10 : end]), bytes(data[end + 5 : end + 5 + size])
+        return Message(bool(data[place + 1] & 1), prefix, content)
 
     def relation(self, index: int) -> tuple[int, list[Layout]]:
         data, place = self.block.data, int(self.starts[index])

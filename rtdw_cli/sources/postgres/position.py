@@ -57,6 +57,7 @@ class State(msgspec.Struct, frozen=True):
     slot: str | None  # None if no loader was listening: the slot went with the run that made it
     selection: str
     tables: dict[int, Table]
+    events: dict[str, dict[str, str]] = {}  # the events' tables: their columns and types
 
     def encode(self) -> dict[str, Any]:
         encoded: dict[str, Any] = msgspec.to_builtins(self, str_keys=True)

@@ -4,9 +4,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from rtdw_cli.sources.event_tables import Moment
 from rtdw_cli.sources.postgres import pgoutput
 from rtdw_cli.sources.postgres.changes import Changes, TableDecoder
 from rtdw_cli.sources.postgres.columns import Outgrown
+from rtdw_cli.sources.postgres.events import Events
 from rtdw_cli.sources.postgres.generated import Generator, Unreadable
 from rtdw_cli.sources.postgres.pgoutput import Layout, Messages
 from rtdw_cli.sources.postgres.tracker import Tracker
@@ -18,8 +20,9 @@ from rtdw_cli.stream.writer import Writer
 
 
 class Relay:
-    def __init__(self, tracker: Tracker, generator: Generator, writer: Writer) -> None:
+    def __init__(self, tracker: Tracker, generator: Generator, writer: Writer, events: Events) -> None:
         self._tracker, self._generator, self._writer = tracker, generator, writer
+        self._events = events
         self._layouts: dict[int, list[Layout]] = {}
         self._decoders: dict[int, TableDecoder] = {}
         self._declared: dict[int, Schema] = {}
@@ -60,13 +63,14 @@ class Relay:
         found = messages.find(pgoutput.INSERT, pgoutput.UPDATE, pgoutput.DELETE)
         transactions: Indices = np.searchsorted(begins, found)
         changes = Changes(block, found + start, xids[transactions], times[transactions])
-        return Batch(
-            [
-                rows
-                for oid, places in groups(messages.oids(found)).items()
-                for rows in self._rows(oid, changes.pick(places))
-            ]
+        emitted = messages.find(pgoutput.MESSAGE)
+        batch = self._events.decode(
+            (Moment(index + start, int(xids[turn]), int(times[turn])), messages.message(index))
+            for index, turn in zip(emitted.tolist(), np.searchsorted(begins, emitted), strict=True)
         )
+        for oid, places in groups(messages.oids(found)).items():
+            batch.rows.extend(self._rows(oid, changes.pick(places)))
+        return batch
 
     def _rows(self, oid: int, changes: Changes) -> list[Rows]:
         tracker = self._tracker

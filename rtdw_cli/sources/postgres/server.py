@@ -20,7 +20,7 @@ _DEFAULTS = {
     "keepalives_count": "3",
 }
 _CONNECT_SECONDS = "20"
-_SETTINGS = {
+SPELLING_SETTINGS = {
     # Values are spelled one way, whatever the server's or the role's own settings.
     "DateStyle": "ISO",
     "IntervalStyle": "postgres",
@@ -28,6 +28,9 @@ _SETTINGS = {
     "bytea_output": "hex",
     "extra_float_digits": "3",
     "row_security": "off",  # an error, rather than some of the rows
+}
+_SETTINGS = {
+    **SPELLING_SETTINGS,
     # A snapshot or a slow reader may take any time, so it falls to TCP to notice a dead client.
     "idle_in_transaction_session_timeout": "0",
     "idle_session_timeout": "0",

@@ -2,6 +2,7 @@
 
 A publication is `rtdw_TAG`, with a random tag. Its slot is `rtdw_OWNER_TAG`, where the owner stands for
 one source of one warehouse. A publication with no lasting slot and no capture at work on it is litter.
+So is the schema of the same name, which has the functions of templates' triggers.
 """
 
 import hashlib
@@ -17,6 +18,7 @@ from rtdw_cli.errors import TryAgain
 from rtdw_cli.sources.postgres.position import parse_lsn, spell_lsn
 from rtdw_cli.sources.postgres.server import Connection, Server, value
 from rtdw_cli.sources.postgres.survey import LOGS_GENERATED_COLUMNS
+from rtdw_cli.sources.postgres.triggers import drop_triggers
 
 RELEASE_SECONDS = 10  # for the server to notice that a slot's last user has died
 _POLL_SECONDS = 0.02
@@ -24,11 +26,14 @@ _LOCK = "hashtextextended({}, 0)"
 _IS_UNUSED = """NOT EXISTS (
     SELECT FROM pg_replication_slots WHERE NOT temporary AND right(slot_name, 16) = right({}, 16)
 )"""
+_OWN_NAMES = """SELECT name FROM (
+    SELECT pubname, pubowner FROM pg_publication UNION SELECT nspname, nspowner FROM pg_namespace
+) AS found (name, owner) WHERE name ~ '^rtdw_[0-9a-f]{16}$' AND pg_has_role(owner, 'USAGE')"""
 # There is no temporary publication, so a second connection waits to drop it. The server runs this to its
 # end even if capture is killed, and each COMMIT lets vacuum go on in the meantime.
 _JANITOR = """DO $$ BEGIN
     WHILE NOT pg_try_advisory_lock({lock}) LOOP PERFORM pg_sleep(0.1); COMMIT; END LOOP;
-    IF {is_unused} THEN DROP PUBLICATION IF EXISTS {name}; END IF;
+    IF {is_unused} THEN DROP PUBLICATION IF EXISTS {name}; DROP SCHEMA IF EXISTS {name} CASCADE; END IF;
 END $$"""
 
 
@@ -107,12 +112,12 @@ def drop_slots(db: Connection, prefix: str) -> int:
 
 def drop_litter(db: Connection) -> None:
     """Drop the publications that nothing uses, such as one that a crash of the server left."""
-    ours = "pubname ~ '^rtdw_[0-9a-f]{16}$' AND pg_has_role(pubowner, 'USAGE')"
-    for (name,) in db.execute(f"SELECT pubname FROM pg_publication WHERE {ours}").fetchall():
+    for (name,) in db.execute(_OWN_NAMES).fetchall():
         with db.transaction():
             is_idle = value(db, f"SELECT pg_try_advisory_xact_lock({_LOCK.format('%s')})", name)
             if is_idle and value(db, f"SELECT {_IS_UNUSED.format('%s')}", name):
                 db.execute(f"DROP PUBLICATION IF EXISTS {name}")
+                drop_triggers(db, name)
 
 
 @contextmanager

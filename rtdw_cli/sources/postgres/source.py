@@ -9,6 +9,7 @@ from rtdw_cli.sources.handshake import Handshake
 from rtdw_cli.sources.postgres import slots
 from rtdw_cli.sources.postgres.backlog import open_backlog
 from rtdw_cli.sources.postgres.continuity import Gap, check_history, check_slot, overtaken
+from rtdw_cli.sources.postgres.events import Events, wanted_templates
 from rtdw_cli.sources.postgres.follower import Follower
 from rtdw_cli.sources.postgres.log import Log, open_log
 from rtdw_cli.sources.postgres.output import Output, stored_progress
@@ -59,6 +60,7 @@ class PostgresSource:
                 if not problems:
                     with self._server.connect(replication=True):
                         pass
+                wanted_templates(db, self._options, self._handshake(db), state, is_fresh=not has_slot)
                 if position and state and has_slot:
                     check_slot(db, state, Position.parse(position))
             except Failure as failure:
@@ -114,21 +116,24 @@ class PostgresSource:
     def _start(self, db: Connection, output: Output) -> None:
         """Snapshot every table. The server keeps nothing of it unless a loader is reading."""
         refuse(self._problems(db, None))
+        templates = wanted_templates(db, self._options, output.handshake, output.state, is_fresh=True)
         stored = output.handshake.stored().position
         output.open()
         with ExitStack() as provisional:
             publication = provisional.enter_context(slots.provisional_publication(self._server))
             link = provisional.enter_context(self._server.connect(replication=True))
             tracker = Tracker(db, self._options, publication, {}, output.is_loaded)
+            events = Events(db, tracker, output, self._options)
+            events.install(templates or [])
             temporary = slots.temporary_name()
             snapshot = self._snapshot_all(link, temporary, tracker, output)
-            state = State(publication, None, self._selection, dict(tracker.tables))
+            state = State(publication, None, self._selection, dict(tracker.tables), events.tables.known)
             position = Position(snapshot.lsn)
             if not output.await_loader():
                 output.commit(position, state, snapshot.microseconds)
                 if self._options.follow:
                     log = Log(link, temporary, publication, position, output.pause)
-                    Follower(self._server, db, log, temporary, tracker, output, state).follow()
+                    Follower(self._server, db, log, temporary, tracker, output, state, events).follow()
                 link.execute(f"DROP_REPLICATION_SLOT {temporary}")
                 return
             if output.handshake.stored().position not in (stored, output.position):
@@ -161,6 +166,7 @@ class PostgresSource:
     ) -> None:
         slot = state.slot or ""
         tracker = self._tracker(db, output, state, resync)
+        templates = wanted_templates(db, self._options, output.handshake, state, is_fresh=False)
         with ExitStack() as stack:
             try:
                 check_history(self._server, db, state, position, output.pause)
@@ -177,7 +183,10 @@ class PostgresSource:
             if state.selection != self._selection:
                 output.await_loader()  # only then may tables leave the publication
             state = replace(state, selection=self._selection)
-            follower = Follower(self._server, db, log, slot, tracker, output, state)
+            events = Events(db, tracker, output, self._options)
+            if templates is not None:
+                events.install(templates)
+            follower = Follower(self._server, db, log, slot, tracker, output, state, events)
             if self._options.follow:
                 follower.follow()
             follower.catch_up(backlog.end if backlog else present_lsn(db))

@@ -14,6 +14,7 @@ from rtdw_cli.sources.sqlite.readers import Reader
 # Pruning is a write, which can get in the application's way. It waits for a lull, up to a point.
 _LULL_SECONDS = 0.25
 _OVERDUE_ENTRIES = 100_000
+_OVERDUE_SECONDS = 5
 
 
 class Keeper:
@@ -24,6 +25,7 @@ class Keeper:
         self._is_enrolled = False
         self._first_needed: int | None = None
         self._released: Position | None = None
+        self._released_at = time.monotonic()
 
     def enrol(self, database: Database, needs: int, patience: float) -> None:
         """Make sure that no other warehouse's capture prunes the log from an entry on."""
@@ -47,12 +49,13 @@ class Keeper:
         if end is None:
             return
         is_lull = abs(time.time() - end.milliseconds / 1000) > _LULL_SECONDS
+        is_overdue = backlog > _OVERDUE_ENTRIES or time.monotonic() - self._released_at > _OVERDUE_SECONDS
         if backlog <= 0:
             self._released = stored
-        elif (is_lull or backlog > _OVERDUE_ENTRIES) and self._handshake.is_loaded(patience):
+        elif (is_lull or is_overdue) and self._handshake.is_loaded(patience):
             try:
                 if readers.release(database, self._reader(), stored, seconds):
-                    self._released = stored
+                    self._released, self._released_at = stored, time.monotonic()
             except sqlite3.OperationalError as error:
                 if not is_busy(error):  # the application comes first; there will be another time
                     raise

@@ -15,6 +15,7 @@ from rtdw_cli.sources.source import CaptureOptions, Problem, pause
 from rtdw_cli.sources.sqlite import changelog, readers, triggers
 from rtdw_cli.sources.sqlite.changelog import Position
 from rtdw_cli.sources.sqlite.database import Database, schema_version
+from rtdw_cli.sources.sqlite.events import Events
 from rtdw_cli.sources.sqlite.keeper import Keeper
 from rtdw_cli.sources.sqlite.mirror import Mirror
 from rtdw_cli.sources.sqlite.sender import Sender, Stamp, Views
@@ -76,11 +77,17 @@ class Run:
                 raise Failure(*missing_triggers(database, self._survey))
             if self._sent is None:
                 self._warn_of_virtual_tables(view)
+            self._events = Events(database, self._stored_state.events, handshake, writer)
+            if options.templates is not None or not changelog.exists(view):  # then --drop has ended them
+                self._events.configure(view, self._survey, options.templates or {})
+                if self._events.missing_triggers(self._survey) and not options.install_triggers:
+                    raise Failure(*missing_triggers(database, self._survey))
         if options.resync is not None:
             mirrors = self._survey.mirrors
             for name in matching_tables("--resync", options.resync, mirrors) if options.resync else mirrors:
                 mirrors[name].needs_snapshot = True
         writer.control(handshake.open_line(stored.position))
+        self._events.declare()
 
     def catch_up(self) -> None:
         self._round(heartbeat=True)
@@ -108,8 +115,11 @@ class Run:
             pause(self._writer, _POLL_SECONDS if now - changed < _IDLE_AFTER_SECONDS else _IDLE_POLL_SECONDS)
 
     def _round(self, heartbeat: bool) -> None:
+        start = self._sent
         while not self._try_round():
             self._repair()
+        assert self._sent
+        self._events.send(self._survey, start.id if start else None, self._sent.id, self._stamp)
         if self._stamp or heartbeat:
             self._commit()
 
@@ -137,7 +147,8 @@ class Run:
             raise Failure(*lost_position(self._database))
         if schema_version(view) != self._survey.version:
             self._resurvey(view)
-        return None if self._survey.untriggered else changelog.end(view)
+        is_ready = not self._survey.untriggered and not self._events.missing_triggers(self._survey)
+        return changelog.end(view) if is_ready else None
 
     def _resurvey(self, view: sqlite3.Connection) -> None:
         state = self._survey.state()
@@ -150,7 +161,10 @@ class Run:
             raise Failure(*missing_triggers(self._database, self._survey))
 
         def install(connection: sqlite3.Connection) -> None:
+            self._events.note_gaps(connection)
             triggers.install(connection, take_survey(connection, self._options.selection).untriggered)
+            for statement in self._events.missing_triggers(take_survey(connection, self._options.selection)):
+                connection.execute(statement)
             readers.create_table(connection)
             if changelog.end(connection) is None:
                 changelog.mark(connection)
@@ -198,7 +212,7 @@ class Run:
 
     def _commit(self) -> None:
         assert self._sent
-        state = self._survey.state()
+        state = msgspec.structs.replace(self._survey.state(), events=self._events.state())
         for name in sorted(self._stored_state.tables.keys() - state.tables.keys()):
             if self._options.selection.has_table(name):
                 self._options.warn(f"{name} is gone from the source; the warehouse keeps its last rows.")

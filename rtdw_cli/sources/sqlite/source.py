@@ -7,15 +7,17 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+import msgspec
+
 from rtdw_cli.errors import Failure
 from rtdw_cli.sources.handshake import Handshake
 from rtdw_cli.sources.source import CaptureOptions, Problem
-from rtdw_cli.sources.sqlite import changelog, readers, triggers
+from rtdw_cli.sources.sqlite import changelog, events, readers, triggers
 from rtdw_cli.sources.sqlite.changelog import LOG, Position
 from rtdw_cli.sources.sqlite.database import PATIENCE_SECONDS, Database, path_of
 from rtdw_cli.sources.sqlite.readers import READERS, Reader
 from rtdw_cli.sources.sqlite.run import Run, lost_position, missing_triggers
-from rtdw_cli.sources.sqlite.survey import take_survey, verify_selection
+from rtdw_cli.sources.sqlite.survey import State, take_survey, verify_selection
 from rtdw_cli.stream.writer import Writer
 
 _WRITE_ACCESS = (
@@ -43,6 +45,11 @@ class SqliteSource:
         with self._open() as database, database.reading() as view:
             verify_selection(view, self._options.selection)
             survey = take_survey(view, self._options.selection)
+            known = msgspec.convert(self._handshake.stored().state or {}, State).events.known
+            try:
+                events.validate(view, survey, self._options.templates or {}, known, self._handshake)
+            except Failure as failure:
+                problems.append(Problem(str(failure), failure.remedy))
             if stored and self._options.resync != () and not changelog.holds(view, Position.parse(stored)):
                 problems.append(lost_position(database))
             elif not self._options.install_triggers and (

@@ -11,6 +11,26 @@ from rtdw_cli.sources.sqlite import triggers
 from rtdw_cli.sources.sqlite.database import schema_version
 from rtdw_cli.sources.sqlite.mirror import Mirror, Remembered
 from rtdw_cli.sources.sqlite.tables import Table, column_types, describe, table_names
+from rtdw_cli.sources.templates import Templates
+
+
+class Logged(msgspec.Struct):
+    """How a table's changes stand in the log."""
+
+    number: int  # of its triggers
+    page: int  # a table that was rebuilt is on another
+    slots: list[str]
+
+    def continues(self, old: "Logged") -> bool:
+        """Whether the old triggers' entries and these triggers' tell all of the table's past."""
+        return self.number == old.number or (self.page == old.page and set(old.slots) <= set(self.slots))
+
+
+class EventState(msgspec.Struct):
+    templates: Templates = {}
+    reads: dict[str, list[str]] = {}  # the tables that each needs
+    logged: dict[str, Logged] = {}  # those tables
+    known: dict[str, dict[str, str]] = {}  # the events' tables: their columns and types
 
 
 class State(msgspec.Struct):
@@ -19,6 +39,7 @@ class State(msgspec.Struct):
     version: int = 0  # SQLite counts its schema changes
     digest: str = ""
     tables: dict[str, Remembered] = {}
+    events: EventState = msgspec.field(default_factory=EventState)
 
 
 @dataclass(frozen=True)
@@ -27,6 +48,8 @@ class Survey:
     digest: str
     mirrors: dict[str, Mirror]
     untriggered: list[Table]  # these have no triggers, or ones that a migration has left behind
+    pages: dict[str, int]  # where each table is stored
+    trigger_sql: frozenset[str]
 
     def resume(self, state: State) -> None:
         # Changes that leave no trace, such as a column dropped and added again, could be to any table.
@@ -63,7 +86,9 @@ def take_survey(view: sqlite3.Connection, selection: Selection) -> Survey:
         mirrors[name] = Mirror(table, number or 0, _digest(of_table[name]), selection)
         if number is None:
             untriggered.append(table)
-    return Survey(schema_version(view), _digest(definitions), mirrors, untriggered)
+    pages = {name: page for name, (page, _) in of_table.items()}
+    trigger_sql = frozenset(sql for kind, _, _, sql in definitions if kind == "trigger")
+    return Survey(schema_version(view), _digest(definitions), mirrors, untriggered, pages, trigger_sql)
 
 
 def _digest(definition: object) -> str:

@@ -3,6 +3,7 @@
 import re
 import sqlite3
 from collections.abc import Iterable
+from dataclasses import replace
 
 from rtdw_cli.errors import Failure
 from rtdw_cli.sources.sqlite import changelog
@@ -27,7 +28,7 @@ def installed_number(view: sqlite3.Connection, table: Table) -> int | None:
     expected = _statements(table, int(own[1]))
     own_count = sum(bool(_OWN_NAME.fullmatch(name)) for name, _ in found)
     newest = [sql for _, sql in found[-own_count:]]
-    return int(own[1]) if newest == expected else None
+    return int(own[1]) if newest in (expected, expected + key_statements(table, int(own[1]))) else None
 
 
 def check_width(table: Table) -> None:
@@ -44,8 +45,10 @@ def install(connection: sqlite3.Connection, tables: list[Table]) -> None:
         remove_all(connection)  # any that are left would write past the columns of a new log
     changelog.make_room(connection, max((len(table.slots) for table in tables), default=0))
     for table in tables:
-        _remove(connection, [name for name, _ in _triggers_on(connection, table.name)])
-        for statement in _statements(table, changelog.mark(connection)):
+        names, number = [name for name, _ in _triggers_on(connection, table.name)], changelog.mark(connection)
+        _remove(connection, names)
+        had_keys = any(name.startswith(OWN_PREFIX) and name.endswith("_key") for name in names)
+        for statement in _statements(table, number) + (key_statements(table, number) if had_keys else []):
             connection.execute(statement)
 
 
@@ -67,10 +70,21 @@ def _triggers_on(view: sqlite3.Connection, table: str) -> list[tuple[str, str]]:
     ).fetchall()
 
 
+def key_statements(table: Table, number: int) -> list[str]:
+    """Triggers that note a row before a REPLACE overwrites it under its own INTEGER PRIMARY KEY.
+
+    Only templates need that row, to wind the table back. The kind is negative, so all else passes it over.
+    """
+    if any(tuple(term.column for term in index.terms) == table.identity for index in table.unique):
+        return []
+    key = UniqueIndex(tuple(Term(quote(name), "BINARY", name) for name in table.identity))
+    bodies = _conflict_bodies(replace(table, unique=(key,)), -(number * KINDS + CONFLICT))
+    return _creations(table, number, bodies, "_key")
+
+
 def _statements(table: Table, number: int) -> list[str]:
     def log(what: int, images: str, rows: str) -> str:
-        columns = ", ".join(f"{image}{slot}" for image in images for slot in range(len(table.slots)))
-        return f"INSERT INTO {LOG} (kind, at, {columns}) SELECT {number * KINDS + what}, {NOW}, {rows}"
+        return _log(table, number * KINDS + what, images, rows)
 
     new, old = (", ".join(_value(table, row, name) for name in table.slots) for row in ("new", "old"))
     bodies = {
@@ -79,11 +93,26 @@ def _statements(table: Table, number: int) -> list[str]:
         "AFTER DELETE": log(DELETE, "a", old),
     }
     if table.unique:
-        bodies["BEFORE INSERT"] = log(CONFLICT, "a", _conflicting_rows(table))
-        itself = f"({_identity(table, _HIT)}) = ({_identity(table, 'old')})"
-        bodies["BEFORE UPDATE"] = log(CONFLICT, "a", f"{_conflicting_rows(table)} AND NOT {itself}")
+        bodies |= _conflict_bodies(table, number * KINDS + CONFLICT)
+    return _creations(table, number, bodies)
+
+
+def _log(table: Table, kind: int, images: str, rows: str) -> str:
+    columns = ", ".join(f"{image}{slot}" for image in images for slot in range(len(table.slots)))
+    return f"INSERT INTO {LOG} (kind, at, {columns}) SELECT {kind}, {NOW}, {rows}"
+
+
+def _conflict_bodies(table: Table, kind: int) -> dict[str, str]:
+    itself = f"({_identity(table, _HIT)}) = ({_identity(table, 'old')})"
+    return {
+        "BEFORE INSERT": _log(table, kind, "a", _conflicting_rows(table)),
+        "BEFORE UPDATE": _log(table, kind, "a", f"{_conflicting_rows(table)} AND NOT {itself}"),
+    }
+
+
+def _creations(table: Table, number: int, bodies: dict[str, str], suffix: str = "") -> list[str]:
     return [
-        f"CREATE TRIGGER {OWN_PREFIX}{number}_{event.lower().replace(' ', '_')} {event}"
+        f"CREATE TRIGGER {OWN_PREFIX}{number}_{event.lower().replace(' ', '_')}{suffix} {event}"
         f" ON {quote(table.name)} BEGIN {body}; END"
         for event, body in bodies.items()
     ]
