@@ -90,6 +90,8 @@ def load(
             warehouse, files or ["-"], table, options, formats, prefix, replace, _tell, report
         )
     summarize(f"Loaded {outcome.changes:,} changes.")
+    for column in outcome.unused_types:
+        say(f"--type names {column!r}, but no table has such a column.", "Names must match in letter case.")
     if outcome.rejected > 1:
         raise BadData(
             f"{outcome.rejected:,} lines are kept in rejects; the rest loaded.",

@@ -5,6 +5,7 @@ Commands import data libraries inside their functions, so that `--help` is quick
 
 import errno
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from rtdw_cli.errors import Failure
+from rtdw_cli.errors import Failure, UsageError
 from rtdw_cli.interrupts import interrupt_all
 from rtdw_cli.progress import Report, unreported
 
@@ -140,6 +141,9 @@ def _explain(error: Exception) -> int:
         )
     elif isinstance(error, OSError):
         say(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
+    elif odd := [word for word in sys.argv[1:] if re.search("[\udc80-\udcff]", word)]:
+        say(f"this argument is not UTF-8: {os.fsencode(odd[0]).decode(errors='backslashreplace')}")
+        return UsageError.status
     else:
         say(f"unexpected {type(error).__name__}: {error}", "For the traceback, set RTDW_TRACEBACK=1.")
     return 1

@@ -65,6 +65,11 @@ class Reader:
                 batch = self._batch(routed, run)
                 if batch.rows or batch.commits or batch.rejects:
                     yield batch
+                if run.stop in routed.bad:
+                    raise BadData(
+                        f"{self._place(run.stop)}: {routed.bad[run.stop]}; the load stopped there.",
+                        f"The {routed.bad_controls[run.stop]} line's fields are in: man 5 rtdw-stream",
+                    )
                 if run.stop in routed.controls and (event := self._control(routed, run.stop)):
                     yield event
             if self._open and routed.cut_line is not None:
@@ -76,7 +81,10 @@ class Reader:
     def _scan(self, block: bytes) -> tuple[Routed, list[_Run]]:
         """The costly half of reading, which needs nothing from earlier blocks."""
         routed = route(block)
-        stops = [*sorted(routed.controls), len(routed.lines)]
+        # Were one of these merely set aside, the rows after it would be stored wrongly.
+        vital = ("schema", "truncate") if self.options.plain else ("schema", "truncate", "open")
+        fatal = [place for place, op in routed.bad_controls.items() if op in vital]
+        stops = [*sorted([*routed.controls, *fatal]), len(routed.lines)]
         runs = [_Run(start + 1, stop) for start, stop in zip([-1, *stops], stops, strict=False)]
         for table, places in routed.rows.items():
             cuts = np.searchsorted(places, stops)

@@ -43,6 +43,7 @@ class Routed:
     commit_lines: Indices = field(default_factory=lambda: np.empty(0, np.int64))
     controls: dict[int, ControlLine] = field(default_factory=dict)
     bad: dict[int, str] = field(default_factory=dict)
+    bad_controls: dict[int, str] = field(default_factory=dict)  # the _op of each control line among the bad
 
     cut_line: int | None = None  # the last, if it stops before its object does
 
@@ -112,6 +113,8 @@ def _by_decoding(routed: Routed, places: Indices) -> Indices:
     if is_control.any():
         controls, control_lines = _decode(routed, places[is_control], _CONTROL)
         routed.controls.update(zip(control_lines.tolist(), controls, strict=True))
+        sent = zip(places[is_control].tolist(), ops.filter(is_control).to_pylist(), strict=True)
+        routed.bad_controls = {place: op for place, op in sent if place in routed.bad}
     is_row = ~(is_commit | is_control)
     tables = pa.array(list(map(attrgetter("table"), addresses)), pa.string()).filter(is_row)
     tables = tables.dictionary_encode(null_encoding="encode")

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtdw_cli.stream import types, values
-from rtdw_cli.stream.arrays import INSTANT, Indices, Mask, arrow_type, mask
+from rtdw_cli.stream.arrays import INSTANT, Indices, Mask, arrow_type, mask, matching, only
 from rtdw_cli.stream.cells import STRING, Cells, Scan
 from rtdw_cli.stream.events import DELETE, OPS, UPDATE, Rows, Schema
 from rtdw_cli.stream.inference import UNSEEN, fit
@@ -154,7 +154,8 @@ def _times(cells: Cells | None, misfits: dict[int, Misfit]) -> pa.Array | None:
     try:
         return cells.text.cast(INSTANT)
     except pa.ArrowInvalid:
-        times = values.parse(cells.text, "timestamptz")
+        # One infinite time would raise all later ones to it.
+        times = values.parse(only(cells.text, matching(cells.text, r"\d.*")), "timestamptz")
         _explain(misfits, "_ts", "an ISO 8601 time, to the microsecond", cells, times)
         return times
 

@@ -33,6 +33,7 @@ class Outcome:
     changes: int = 0
     rejected: int = 0
     first_rejects: list[Reject] = field(default_factory=list)
+    unused_types: list[str] = field(default_factory=list)  # the columns of --type that no table has
 
 
 class Loader:
@@ -64,8 +65,10 @@ class Loader:
         """Load one input. If `at_once`, plain input waits for `finish`; else it commits as it arrives."""
         self._line_shift = self._last_line
         self._sources = Sources(self._warehouse.catalog)
+        is_empty = True
         try:
             for event in events:
+                is_empty &= isinstance(event, Pause)
                 self._take(event)
                 if self._is_due(event) and (self._sources.open or not (at_once or self._replaces)):
                     self._commit()
@@ -73,8 +76,8 @@ class Loader:
             if self._is_whole and (self._sources.open or not (at_once or self._replaces)):
                 self._commit()
             raise
-        if self._replaces and not self.pending.tables and expected_table:
-            self._clear(self._prefix + expected_table)
+        if is_empty and expected_table:
+            self._clear_if_replacing(self._prefix + expected_table)
         if self._sources.open:
             self._end_of_stream()
 
@@ -134,7 +137,7 @@ class Loader:
         self.pending.discard()
         self._unfinished = None
         self._start_afresh()
-        self._sources.begin(line)
+        self._sources.begin(line, self._prefix)
 
     def _take_batch(self, batch: Batch) -> None:
         batch = self._in_our_terms(batch)
@@ -223,7 +226,7 @@ class Loader:
         ts = self.pending.began
         if line.ts is not None:
             ts = values.parse(pa.array([line.ts]), "timestamptz").view(pa.int64())[0].as_py()
-            if ts is None:
+            if ts is None or not line.ts[0].isdigit():
                 raise BadData(f"the _ts of a truncate of {name}, {line.ts!r}, is not an ISO 8601 time.")
         if source:
             ts = int(source.raise_times(np.array([ts]))[0])

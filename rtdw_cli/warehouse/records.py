@@ -120,6 +120,7 @@ class SourceRecord(NamedTuple):
     source_ts: str | None = None  # of the latest commit line
     stored_at: float | None = None  # when that was stored, in Unix seconds
     last_ts: int | None = None  # the highest of its rows, in microseconds
+    prefix: str = ""  # that its tables are loaded under
 
 
 class Frozen(NamedTuple):

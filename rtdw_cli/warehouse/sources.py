@@ -1,5 +1,6 @@
 """The sources of one load: their positions, their clocks, and the tables that each writes."""
 
+import shlex
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,11 +42,14 @@ class Sources:
         self.latest: OpenSource | None = None
         self._writers: dict[str, OpenSource] = {}  # by table, where several sources share the stream
 
-    def begin(self, line: Open) -> None:
+    def begin(self, line: Open, prefix: str) -> None:
         with self._catalog.transaction():
             record = self._catalog.source(line.source)
             after = record.position if line.afresh else line.after
             _check_position(record, after)
+            if after is not None and not (line.afresh or line.files):
+                _check_prefix(record, prefix)
+            record = record._replace(prefix=prefix)
             if line.token:
                 self._catalog.save_source(record._replace(token=line.token))
         self.latest = self.open[line.source] = source = OpenSource(line, after, record)
@@ -125,6 +129,16 @@ def check_warehouse(line: Open, folder: Path) -> None:
         raise Failure(
             f"capture and load are on different warehouses: {line.warehouse} and {folder.absolute()}.",
             "Give both the same -w DIR, or set RTDW_WAREHOUSE.",
+        )
+
+
+def _check_prefix(stored: SourceRecord, prefix: str) -> None:
+    """Changes that went on into other tables would leave both sets incomplete."""
+    if stored.prefix != prefix:
+        before = f"--prefix {shlex.quote(stored.prefix)}" if stored.prefix else "no --prefix"
+        raise Failure(
+            f"{stored.name} has been loaded with {before}, so its changes must go to the same tables.",
+            f"Load it with {before}. For a second copy, give it another name: rtdw-capture --name NAME",
         )
 
 
