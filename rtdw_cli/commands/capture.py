@@ -2,9 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from dataclasses import replace
-from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -126,7 +123,6 @@ def capture(
       rtdw-capture postgres://db/shop --template events.toml --install-triggers | rtdw-load
       rtdw-capture postgres://db/shop --verify -q rules.sql
       rtdw-capture mysql://db/shop --poll updated_at -f | rtdw-load
-      rtdw-capture postgres://db/shop --template events.toml --install-triggers | rtdw-load
       rtdw-capture postgres://db/shop --drop
       rtdw-capture /var/log/app.log -f | rtdw-load
       rtdw-capture 'drop/orders-*.csv' --table orders --key id | rtdw-load
@@ -157,10 +153,6 @@ def capture(
             if not (mending := verifying.verify(address, options, transform)):
                 return
             options = mending
-        if template and not drop:
-            from rtdw_cli.sources.templates import read_templates
-
-            options = replace(options, templates=read_templates(template))
         source = open_source(address, options)
         if check:
             problems = source.check()

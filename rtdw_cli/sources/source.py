@@ -65,7 +65,6 @@ class CaptureOptions:
     report: Report = unreported
     warn: Warn = _silent
     files: FileOptions = field(default_factory=FileOptions)
-    templates: "Templates | None" = None  # None keeps those of the last run
     polling: Polling | None = None
     templates: "Templates | None" = None  # None keeps those of the last run
 
@@ -102,8 +101,9 @@ def open_source(address: str, options: CaptureOptions) -> Source:
         raise UsageError(
             "--table, --key, --type and the options of formats are for files.", "To choose tables: --tables"
         )
-    if options.templates is not None and scheme.lower() not in ("postgres", "postgresql", "sqlite"):
-        raise UsageError("--template is for PostgreSQL and SQLite.")
+    takes_templates = scheme.lower() in ("postgres", "postgresql", "sqlite") and not options.polling
+    if options.templates is not None and not takes_templates:
+        raise UsageError("--template is for PostgreSQL and SQLite, without --poll.")
     module, name = _POLLING if options.polling else _SOURCES[scheme.lower()] if is_url else _FILES
     create: Callable[[str, CaptureOptions], Source] = getattr(importlib.import_module(module), name)
     return create(address, options)
