@@ -61,10 +61,9 @@ def verify(address: str, options: CaptureOptions, rules: Sequence[str]) -> Captu
         else:
             with suppress(BrokenPipeError):  # after `| head`, the exit status still tells of the differences
                 sys.stdout.buffer.writelines(f"{line}\n".encode() for line in verifier.lines())
-    differs = bool(verdict.keys or verdict.misshapen)
     if mends:
-        return replace(options, resync=verdict.to_resync if differs else None)
-    if differs:
+        return replace(options, resync=verdict.to_resync if verdict.differs else None)
+    if verdict.differs:
         raise Failure(
             "the warehouse differs from its source.",
             "To mend it, stop the pipeline and run it once with --verify --resync.",

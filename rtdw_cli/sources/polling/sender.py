@@ -11,6 +11,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from rtdw_cli.progress import Report
+from rtdw_cli.sources.pacing import Pace
 from rtdw_cli.sources.polling.view import Reading
 from rtdw_cli.stream.arrays import INSTANT
 from rtdw_cli.stream.events import INSERT, UPDATE, Rows, Truncate
@@ -35,7 +36,8 @@ class Mark(Struct, frozen=True, omit_defaults=True):
 
 
 class Sender:
-    def __init__(self, writer: Writer, table: Reading, microseconds: int, report: Report) -> None:
+    def __init__(self, writer: Writer, table: Reading, microseconds: int, report: Report, pace: Pace) -> None:
+        self._pace = pace
         self._writer, self._table, self._microseconds, self._report = writer, table, microseconds, report
         self._definition = hashlib.blake2s(table.definition.encode(), digest_size=8).hexdigest()
 
@@ -50,7 +52,7 @@ class Sender:
             self._extract()
             return self._mark()
         newest = self._table.newest(column)
-        since = newest and newest - min(overlap, newest - datetime(1000, 1, 1))  # noqa: DTZ001
+        since = newest and newest - min(overlap, newest - datetime(1000, 1, 1))
         sent = None
         if last and last.column == column:
             since = max(filter(None, (since, last.since)), default=None)
@@ -91,7 +93,8 @@ class Sender:
             self._writer.control(schema)
             self._writer.control(Truncate(schema.table, self._microseconds, instant(self._microseconds)))
             for values in self._fitting(None, None):
-                self._writer.rows(self._rows(values, INSERT))
+                for piece in self._pace.pieces(len(values)):
+                    self._writer.rows(self._rows(values[piece], INSERT))
                 count += len(values)
                 self._report(schema.table or "", count, None)
             self._report(schema.table or "", count, count)

@@ -9,6 +9,7 @@ import msgspec
 
 from rtdw_cli.errors import Failure, TryAgain, UsageError
 from rtdw_cli.sources.handshake import Handshake
+from rtdw_cli.sources.pacing import Pace
 from rtdw_cli.sources.polling.sender import Mark, Sender
 from rtdw_cli.sources.polling.view import Database, View
 from rtdw_cli.sources.problems import refuse
@@ -33,7 +34,9 @@ class PollingSource:
         assert options.polling
         self._options, self._polling = options, options.polling
         self._database: Database = importlib.import_module(f"{__package__}.{module}").Database(address)
-        self._handshake = Handshake(options.warehouse, options.name or self._database.name)
+        self._handshake = Handshake(
+            options.warehouse, options.name or self._database.name, options.follow, options.after
+        )
         self._position, self._state = self._stored()
         self._is_open = self._has_polled = False
         self._obstacles: list[Problem] = []
@@ -78,8 +81,9 @@ class PollingSource:
         overlap = self._polling.overlap + timedelta(seconds=view.open_seconds)
         # The position must differ from every earlier one, even if the server's clock is set back.
         now = max(view.microseconds, int(self._position or 0) + 1)
+        pace = Pace(self._options.max_rate, lambda seconds: pause(writer, seconds))
         for name, table in view.tables.items():
-            sender = Sender(writer, table, now, self._options.report)
+            sender = Sender(writer, table, now, self._options.report, pace)
             marks[name] = sender.poll(marks.get(name), columns.get(name), overlap)
         state = State(self._database.name, {name: marks[name] for name in view.tables})
         changed = None if self._has_polled and state == self._state else msgspec.to_builtins(state)

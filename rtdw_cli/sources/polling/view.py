@@ -33,7 +33,7 @@ class Reading(Protocol):
         """Take on the types of an earlier `schema` of the same definition."""
 
     def blocks(self, column: str | None, since: datetime | None) -> Iterator[pa.Table]:
-        """The rows whose column is null or no earlier than a time; without either, all. It may widen `schema`."""
+        """The rows whose column is null or no earlier than `since`, or all rows. It may widen `schema`."""
 
     def newest(self, column: str) -> datetime | None:
         """The column's highest value that is not in the future."""

@@ -53,7 +53,8 @@ def look(source: Source, commands: Sequence[Command], real: Catalog) -> Look:
             stack.callback(process.terminate)
             if before:
                 before.close()
-        assert (pipe := processes[0].stdin)
+        pipe = processes[0].stdin
+        assert pipe
         writer = Look(pipe.fileno(), real)
         with pipe, suppress(BrokenPipeError):  # then a command has failed, and tells why
             source.capture(writer)

@@ -7,18 +7,18 @@ past the snapshot's. Each row that has not changed in the clone since before the
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rtdw_cli.errors import Failure, UsageError
+from rtdw_cli.errors import Failure, TryAgain, UsageError
 from rtdw_cli.sources.source import CaptureOptions, Problem, open_source
 from rtdw_cli.sources.verify.comparing import differences
 from rtdw_cli.sources.verify.looking import Command, Look, clone, look
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.records import SourceRecord
+from rtdw_cli.warehouse.records import HELD, SourceRecord
 from rtdw_cli.warehouse.snapshot import Snapshot
 
 _DATABASES = ("postgres", "postgresql", "mysql", "mariadb", "sqlite")
@@ -37,6 +37,10 @@ class Verdict:
     unsettled: dict[str, Problem] = field(default_factory=dict)  # they can't be judged just now
     to_resync: tuple[str, ...] = ()  # as `--resync` takes them
 
+    @property
+    def differs(self) -> bool:
+        return bool(self.keys or self.misshapen)
+
 
 class Verifier:
     def __init__(
@@ -46,7 +50,7 @@ class Verifier:
         if self._scheme not in _DATABASES:
             raise UsageError("--verify is for PostgreSQL, MySQL and SQLite.")
         self._real, self._address = real, address
-        self._options = replace(options, follow=False, resync=None, install_triggers=False)
+        self._options = replace(options, follow=False, resync=None, install_triggers=False, templates=None)
         self._transform, self._load = transform, load
         self._snapshot, self._clone = real.scratch / "source", real.scratch / "clone"
         self._db = connect(real.scratch / "spill")
@@ -54,13 +58,11 @@ class Verifier:
 
     def verify(self) -> Verdict:
         verdict, has_moved = self._round()
-        if verdict.keys and has_moved:
+        if verdict.differs and has_moved:
             # A table that was replaced meanwhile shows no trace of a row that changed and changed back.
             self._db.execute("ALTER TABLE found RENAME TO earlier")
             verdict, _ = self._round()
-            self._db.execute(
-                "CREATE OR REPLACE TABLE found AS FROM found SEMI JOIN earlier USING (name, key) ORDER BY found.rowid"
-            )
+            self._db.execute("DELETE FROM found WHERE (name, key) NOT IN (SELECT (name, key) FROM earlier)")
             verdict.keys = self._counted()
         return verdict
 
@@ -81,24 +83,24 @@ class Verifier:
         seen = self._look(replace(self._options, warehouse=self._real.scratch / "none"), self._snapshot)
         with Warehouse(self._snapshot) as scratch, scratch.snapshot() as source:
             taken = scratch.catalog.source(seen.source)
-            self._prefix = self._find_prefix(seen.source, list(source.tables))
             stored = self._renew_clone(seen.source)
+            self._prefix = stored.prefix
             verdict, upto = self._compare(source, after)
-            if (verdict.keys or verdict.misshapen) and not self._has_reached(stored, taken):
+            if verdict.differs and not self._has_reached(stored, taken):
                 unsettled = self._catch_up(seen, taken, verdict)
                 verdict, upto = self._compare(source, after)
                 for name in unsettled:
                     verdict.misshapen.pop(name, None)
                     verdict.unsettled[name] = Problem(
                         f"{name} was not compared, since all of it is waiting to be loaded.",
-                        "Run the pipeline and verify again, with the pipeline's --tables, --exclude and --columns.",
+                        "Run the pipeline and verify again. Give both the same --tables and --columns.",
                     )
             differing = {name.removeprefix(self._prefix) for name in (*verdict.keys, *verdict.misshapen)}
             verdict.to_resync = tuple(sorted(seen.replaced if self._transform else differing))
             return verdict, upto > after
 
     def _catch_up(self, seen: Look, taken: SourceRecord, so_far: Verdict) -> set[str]:
-        """Bring the clone past the snapshot. Returns the tables in doubt that this has swapped, or left out."""
+        """Bring the clone past the snapshot. Returns the doubted tables that this swapped or left out."""
         doubted = {*so_far.keys, *so_far.misshapen}
         while True:
             stored = self._real.catalog.source(taken.name)
@@ -111,6 +113,8 @@ class Verifier:
             stored = self._renew_clone(taken.name)
             if self._has_reached(stored, taken):
                 return set()
+            if self._real.catalog.entry(HELD, taken.name):
+                raise TryAgain("a snapshot is still being loaded.", "Verify again when it is whole.")
             # Reading the changes of a table that was never loaded would add it to what the source publishes.
             absent = {name for name in doubted if not self._real.catalog.table(name)}
             unloaded = tuple(name for name in seen.replaced if self._prefix + name in absent)
@@ -161,18 +165,10 @@ class Verifier:
             dict(self._db.execute("SELECT name, count(*) FROM found GROUP BY 1 ORDER BY 1").fetchall())
         )
 
-    def _find_prefix(self, source: str, names: Sequence[str]) -> str:
-        """The loader's: the one that accounts for most of the tables that this source has written."""
-        catalog = self._real.catalog
-        owned = [
-            name for name in catalog.labels() if (table := catalog.table(name)) and table.owner == source
-        ]
-        votes = Counter(held.removesuffix(name) for held in owned for name in names if held.endswith(name))
-        return max(votes, key=lambda prefix: (votes[prefix], -len(prefix)), default="")
-
     def _has_reached(self, stored: SourceRecord, taken: SourceRecord) -> bool:
         if ("poll" in stored.state) != bool(self._options.polling):
-            raise UsageError(f"give --poll with --verify just if {stored.name} is captured with it.")
+            how = "without" if self._options.polling else "with"
+            raise UsageError(f"{stored.name} is captured {how} --poll, so verify it that way.")
         return self._rank(stored.position or "") >= self._rank(taken.position or "")
 
     def _rank(self, position: str) -> int:
