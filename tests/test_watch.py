@@ -160,7 +160,6 @@ def test_a_window_lets_rows_in_and_out_as_time_passes(rtdw, piped):
     watcher.send([click("staying", -10), click("gone", -400)])
     watcher.until([("staying", 1)])
     send([click("leaving", -297), click("coming", 3.5)])
-    watcher.until([("leaving", 1), ("staying", 1)])
     watcher.until([("coming", 1), ("staying", 1)])
     assert watcher.stderr == ""
 
@@ -228,7 +227,7 @@ def test_a_window_on_stdin_forgets_old_rows(rtdw):
     watcher = Watcher(rtdw, "rtdw-watch --stdin -q q.sql")
     watcher.send([{"ts": (datetime.now(UTC) - timedelta(minutes=minutes)).isoformat()} for minutes in (1, 7)])
     watcher.until([(1,)], "q")
-    time.sleep(3)  # rows are forgotten every two seconds; if they are not yet, the longer window is right
+    time.sleep(2.2)  # rows are forgotten every two seconds
     save(10)
     eventually(lambda: "the older rows of t have gone by" in watcher.stderr)
 

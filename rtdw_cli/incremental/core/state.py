@@ -43,7 +43,8 @@ def differences(plan: Plan, inputs: Inputs) -> str:
     return f"(SELECT {', '.join(fields)} FROM {rows}{_grouped(plan)} HAVING count(*) > 0)"
 
 
-def merge(plan: Plan, differences: str, old: str) -> str:
+def merge(plan: Plan, differences: str, old: str, carry: Sequence[str] = ()) -> str:
+    """`carry` has more fields, which may read the old state as `old`."""
     count = "coalesce(old._count, 0) + new._count"
     counts = {part.argument: part.name for part in plan.parts if part.function == "count"}
     fields = [*(f"new.{name}" for name in plan.key_names), f"{count} AS _count"]
@@ -70,7 +71,7 @@ def merge(plan: Plan, differences: str, old: str) -> str:
     if plan.keys:
         stale = f"({stale}) AND {count} > 0"
     return (
-        f"(SELECT {', '.join(fields)}, {stale} AS _stale FROM {differences} AS new"
+        f"(SELECT {', '.join([*fields, f'{stale} AS _stale', *carry])} FROM {differences} AS new"
         f" LEFT JOIN {old} AS old ON {same_keys(plan.key_names, 'new', 'old')})"
     )
 
@@ -94,11 +95,15 @@ def rolled_up(plan: Plan, finer: str, keys: Sequence[str]) -> str:
 def result(plan: Plan, state: str, carry: Sequence[str] = ()) -> str:
     """The plan's outputs, then any fields in `carry`, which are over the state."""
     fields = [f"{each.sql} AS {identifier(each.name)}" for each in plan.outputs]
-    conditions = [*(["_count > 0"] if plan.keys else []), *filter(None, [plan.having])]
     return (
         f"(SELECT {'DISTINCT ' * plan.distinct}{', '.join([*fields, *carry])}"
-        f" FROM {state} WHERE {all_of(conditions)} {plan.ending})"
+        f" FROM {state} WHERE {is_in_result(plan)} {plan.ending})"
     )
+
+
+def is_in_result(plan: Plan) -> str:
+    """The condition on a group's state."""
+    return all_of([*(["_count > 0"] if plan.keys else []), *filter(None, [plan.having])])
 
 
 def same_keys(names: Sequence[str], one: str, other: str) -> str:

@@ -9,11 +9,12 @@ import duckdb
 
 from rtdw_cli.incremental.core.plan import Unmaintainable
 from rtdw_cli.incremental.shapes import CONSTANTS
+from rtdw_cli.incremental.watch.grouped import Grouped
 from rtdw_cli.incremental.watch.groups import Group
 from rtdw_cli.incremental.watch.inputs import Inputs
 from rtdw_cli.incremental.watch.planning import Planned, plan_query, plan_shape
 from rtdw_cli.incremental.watch.tables import Source, arrive, new_name, store
-from rtdw_cli.incremental.watch.views import Filtered, Grouped, Recomputed, Setting, View
+from rtdw_cli.incremental.watch.views import Filtered, Recomputed, Setting, View
 from rtdw_cli.sql.connection import Connection
 
 

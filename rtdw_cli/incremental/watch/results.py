@@ -65,7 +65,11 @@ class Result:
     def fetch(self, changes: Changes) -> Batches:
         """The changes, for `send_changes`. The work up to their first batch is done at once."""
         if changes.retracts and self.view.key is not None:
-            select = _paired(self, changes.relation)
+            differs = "".join(f" OR _n{n} IS DISTINCT FROM _o{n}" for n in range(len(self.types)))
+            select = (
+                f"SELECT {MEMBER}, _weight, {self.fields('_n')}, {self.fields('_o')}"
+                f" FROM {changes.pairs or paired(self, changes.relation)} WHERE _weight <> 0{differs}"
+            )
         else:
             select = f"SELECT {MEMBER}, _weight, {self.fields()} FROM {changes.relation}"
         batches = _batches(self.view.connection.sql(select))
@@ -174,27 +178,20 @@ class Sender:
         )
 
 
-def _paired(result: Result, changes: str) -> str:
-    """One row a key, with a weight of 0 if it has both an old and a new row."""
+def paired(result: Result, changes: str) -> str:
+    """A row a key: its latest values `_n0`…, its old ones `_o0`…, and a `_weight`, 0 if it has both."""
     key = result.view.key or ()
-    sides, differences = [], ["_weight <> 0"]
-    for place in range(len(result.types)):
-        value = f"_r{place}"
-        if place in key:
-            sides.append(f"{value} AS _n{place}, {value} AS _o{place}")
-        else:
-            # A delete shows its old values, which have the highest weight there is.
-            sides.append(
-                f"arg_max_null({value}, _sign) AS _n{place}, arg_min_null({value}, _sign) AS _o{place}"
-            )
-            differences.append(f"_n{place} IS DISTINCT FROM _o{place}")
-    return f"""
-        SELECT {MEMBER}, _weight, {result.fields("_n")}, {result.fields("_o")} FROM (
-            SELECT {MEMBER}, sum(_sign)::BIGINT AS _weight, {", ".join(sides)}
-            FROM (SELECT * RENAME (_weight AS _sign) FROM {changes})
-            GROUP BY {", ".join([MEMBER, *(f"_r{place}" for place in key)])}
-        ) WHERE {" OR ".join(differences)}
-    """
+    sides = (
+        f"_r{n} AS _n{n}, _r{n} AS _o{n}"
+        if n in key
+        else f"arg_max_null(_r{n}, _sign) AS _n{n}, arg_min_null(_r{n}, _sign) AS _o{n}"
+        for n in range(len(result.types))
+    )
+    return f"""(
+        SELECT {MEMBER}, sum(_sign)::BIGINT AS _weight, {", ".join(sides)}
+        FROM (SELECT * RENAME (_weight AS _sign) FROM {changes})
+        GROUP BY {", ".join([MEMBER, *(f"_r{n}" for n in key)])}
+    )"""
 
 
 def _null_keys(result: Result, batch: pa.RecordBatch) -> Mask:

@@ -192,14 +192,14 @@ class _Run:
         now = time.monotonic()
         self._next_chores = now + _CHORE_SECONDS
         pause(self._stdout, 0)
+        if now >= self._next_forgetting:
+            self._next_forgetting = now + _FORGET_SECONDS
+            self._engine.forget_expired(self._clock)
         if self._request.queries.has_changed():
             self._reload()
         if self._stdin is None or (now - self._started_at > _PATIENCE_SECONDS and not self._stdin.has_ended):
             for problem in self._problems():
                 self._tell_once(f"{str(problem).removesuffix('.')}; waiting.", problem.remedy)
-        if now >= self._next_forgetting:
-            self._next_forgetting = now + _FORGET_SECONDS
-            self._engine.forget_expired(self._clock)
         if self._bookmark is not None and self._stored is not None and self._bookmark.lags(self._stored.seq):
             self._move_bookmark(self._bookmark)
 

@@ -19,6 +19,7 @@ class Changes(NamedTuple):
 
     relation: str
     retracts: bool  # false if no weight is below zero
+    pairs: str | None = None  # the same as `results.paired` would make of them, if that is at hand
 
 
 @dataclass(eq=False)

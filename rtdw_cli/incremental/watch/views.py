@@ -11,16 +11,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from duckdb import DuckDBPyRelation
-from msgspec.structs import replace
 
-from rtdw_cli.incremental.core import delta, state
+from rtdw_cli.incremental.core import delta
 from rtdw_cli.incremental.core.analysis import analyze
 from rtdw_cli.incremental.core.plan import Unmaintainable
 from rtdw_cli.incremental.shapes import CONSTANTS, MEMBER
 from rtdw_cli.incremental.watch.planning import Planned, result_key
-from rtdw_cli.incremental.watch.tables import Changes, Held, Source, netted, new_name, store
+from rtdw_cli.incremental.watch.tables import Changes, Source, netted, new_name, store
 from rtdw_cli.sql.connection import Connection
-from rtdw_cli.sql.quoting import literal, union
+from rtdw_cli.sql.quoting import union
 
 _CLOCK = re.compile(
     r"\b(now|today|ago|age|current_\w+|get_current_\w+|localtime\w*|transaction_timestamp)\b", re.I
@@ -155,94 +154,6 @@ class Filtered(View):
                 rows = self.sources[name].present()
             inputs[name] = delta.Input(rows, changes[name].relation if name in changes else None)
         return inputs
-
-
-class Grouped(Filtered):
-    """Aggregates. It keeps the state of each group."""
-
-    has_groups = True
-
-    def __init__(self, setting: Setting, planned: Planned, constants: str | None, is_total: bool) -> None:
-        """A total has no GROUP BY, so it has a row even when no row is counted."""
-        super().__init__(setting, planned, constants)
-        plan = self._plan
-        self._touched = self._own("touched")
-        self._is_unsettled = False
-        self._shown = replace(plan, keys=()) if is_total else plan
-        self._of_nothing: dict[str, str] = {}
-        first = state.from_scratch(plan, self._inputs({}))
-        if is_total and constants:
-            nothing = state.from_scratch(self._shown, delta.empty_inputs(plan.sources))
-            [texts] = self.connection.execute(f"SELECT COLUMNS(*)::VARCHAR FROM {nothing}").fetchall()
-            self._of_nothing = {
-                name: f"CAST({'NULL' if text is None else literal(text)} AS {type_})"
-                for (name, type_), text in zip(self._shown.state_columns.items(), texts, strict=True)
-            }
-            keys = ", ".join(f"{key.sql} AS {key.name}" for key in plan.keys)
-            everyone = f"(SELECT DISTINCT {keys} FROM {constants} AS {CONSTANTS})"
-            first = self._filled(f"{everyone} LEFT JOIN {first} USING ({', '.join(plan.key_names)})")
-        self._state = Held(self.connection, f"FROM {first}")
-        self._tables.append(self._state.name)
-
-    @property
-    def needs_rows(self) -> bool:
-        return not self._plan.by_weights_alone
-
-    def present(self) -> str:
-        self.settle()
-        return state.result(self._shown, self._state.name)
-
-    def advance(self, clock: int) -> Changes | None:
-        plan, changes = self._plan, self._changes(clock)
-        if not changes:
-            return None
-        merged = state.merged(plan, self._inputs(changes, self.joins), self._state.name)
-        if not store(self.connection, self._touched, f"FROM {merged}"):
-            return None
-        if self.needs_rows and (self._retracts(changes) or not plan.rolls_up):
-            self._recompute_stale()
-        self._is_unsettled = True
-        same = state.same_keys(plan.key_names, "old", "new")
-        old = f"(FROM {self._state.name} AS old SEMI JOIN {self._touched} AS new ON {same})"
-        rows = union(
-            f"FROM {state.result(self._shown, groups, [f'{weight} AS _weight'])}"
-            for weight, groups in ((1, self._filled(self._touched)), (-1, old))
-        )
-        return Changes(f"({netted(rows)})" if self.key is None else rows, True)
-
-    def settle(self) -> None:
-        if self._is_unsettled:
-            self._is_unsettled = False
-            self._state.delete(
-                f"USING {self._touched} AS new WHERE {state.same_keys(self._plan.key_names, 'held', 'new')}"
-            )
-            alive = "_count > 0" if self._shown.keys else "true"
-            self._state.insert(f"FROM {self._filled(self._touched)} WHERE {alive}")
-
-    def _recompute_stale(self) -> None:
-        stale = f"(FROM {self._touched} WHERE _stale)"
-        if not self.connection.execute(f"SELECT 1 FROM {stale} LIMIT 1").fetchall():
-            return
-        inputs = self._inputs({})
-        if self._constants:
-            members = f"SELECT {self._plan.outputs[0].sql} FROM {stale}"
-            inputs[CONSTANTS] = delta.Input(f"(FROM {self._constants} WHERE {MEMBER} IN ({members}))")
-        anew = state.recomputed(self._plan, inputs, stale)
-        store(
-            self.connection,
-            self._touched,
-            f"FROM {self._touched} WHERE NOT _stale UNION ALL SELECT *, false FROM {anew}",
-        )
-
-    def _filled(self, groups: str) -> str:
-        """Their state, with the aggregates of no rows where a shape's total has none."""
-        fields = (
-            f"if(_count > 0, {name}, {self._of_nothing[name]}) AS {name}"
-            if name in self._of_nothing
-            else name
-            for name in self._plan.state_columns
-        )
-        return f"(SELECT {', '.join(fields)} FROM {groups})"
 
 
 class Recomputed(View):
