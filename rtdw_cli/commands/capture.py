@@ -58,6 +58,10 @@ ResyncOption = Annotated[
     str | None,
     typer.Option(metavar="[TABLE]", help="Take a new snapshot of these tables or, with none named, of all."),
 ]
+RateOption = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="ROWS", help="Read a snapshot at no more than this many rows a second."),
+]
 DropOption = Annotated[bool, typer.Option("--drop", help="Remove what capture has put in the source.")]
 
 
@@ -86,6 +90,7 @@ def capture(
     template: TemplateOption = None,
     check: CheckOption = False,
     resync: ResyncOption = None,
+    max_rate: RateOption = None,
     drop: DropOption = False,
     verify: verifying.VerifyOption = False,
     rules: verifying.RulesOption = None,
@@ -123,6 +128,7 @@ def capture(
       rtdw-capture postgres://db/shop --template events.toml --install-triggers | rtdw-load
       rtdw-capture postgres://db/shop --verify -q rules.sql
       rtdw-capture mysql://db/shop --poll updated_at -f | rtdw-load
+      rtdw-capture postgres://db/shop --max-rate 20000 | rtdw-load
       rtdw-capture postgres://db/shop --drop
       rtdw-capture /var/log/app.log -f | rtdw-load
       rtdw-capture 'drop/orders-*.csv' --table orders --key id | rtdw-load
@@ -148,7 +154,7 @@ def capture(
             from rtdw_cli.sources.templates import read_templates
 
             options = replace(options, templates=read_templates(template))
-        options = replace(options, polling=polling.chosen(poll, overlap, every))
+        options = replace(options, polling=polling.chosen(poll, overlap, every), max_rate=max_rate)
         if verify:
             if not (mending := verifying.verify(address, options, transform)):
                 return

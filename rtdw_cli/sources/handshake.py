@@ -4,10 +4,12 @@ import secrets
 import time
 from pathlib import Path
 
-from rtdw_cli.stream.events import Open
+import msgspec
+
+from rtdw_cli.stream.events import Hold, Open
 from rtdw_cli.stream.shape import Column
 from rtdw_cli.warehouse.catalog import Catalog
-from rtdw_cli.warehouse.records import SourceRecord
+from rtdw_cli.warehouse.records import HELD, SourceRecord
 
 _POLL_SECONDS = 0.01
 
@@ -30,6 +32,12 @@ class Handshake:
         """The position and state of the last commit loaded. The source's log is needed from there on."""
         catalog = self._connect()
         return catalog.source(self.source) if catalog else SourceRecord(self.source)
+
+    def held(self) -> Hold | None:
+        """The last hold since that commit: how far an unfinished snapshot came."""
+        catalog = self._connect()
+        entry = catalog.entry(HELD, self.source) if catalog else None
+        return msgspec.convert(entry["line"], Hold) if entry else None
 
     def stored_columns(self, table: str) -> dict[str, Column]:
         catalog = self._connect()

@@ -1,13 +1,23 @@
 """How fast a snapshot goes, and when it has gone far enough for the loader to keep what there is."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from rtdw_cli.progress import Report
+from rtdw_cli.stream.writer import Writer
+
+Table = TypeVar("Table")
 
 _FIRST_HOLD_ROWS = 100_000
 _LONGEST_STRETCH = 20  # times the first
 _ROW_BYTES = 100  # wider rows count as several
 _LEAST_ROW_BYTES = 32  # on a server's disk
 _PIECES_A_SECOND = 10
+
+
+class _Pause(Protocol):
+    def __call__(self, seconds: float, wake_on: Sequence[int] = ()) -> None: ...
 
 
 class Pace:
@@ -43,3 +53,13 @@ class Pace:
         first = self._first_stretch
         self._hold_at = self._sent + min(max(self._sent // 4, first), _LONGEST_STRETCH * first)
         return True
+
+
+class Copying(NamedTuple, Generic[Table]):
+    """Where a snapshot's rows go, and who hears of them."""
+
+    writer: Writer
+    pause: _Pause
+    report: Report
+    pace: Pace
+    hold: Callable[[Table], None]  # given the table that is under way, with what it has `copied`

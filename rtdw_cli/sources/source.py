@@ -66,6 +66,7 @@ class CaptureOptions:
     warn: Warn = _silent
     files: FileOptions = field(default_factory=FileOptions)
     polling: Polling | None = None
+    max_rate: int | None = None  # of a snapshot, in rows a second
     templates: "Templates | None" = None  # None keeps those of the last run
 
 
@@ -104,6 +105,8 @@ def open_source(address: str, options: CaptureOptions) -> Source:
     takes_templates = scheme.lower() in ("postgres", "postgresql", "sqlite") and not options.polling
     if options.templates is not None and not takes_templates:
         raise UsageError("--template is for PostgreSQL and SQLite, without --poll.")
+    if options.max_rate and (not is_url or scheme.lower() == "rtdw"):
+        raise UsageError("--max-rate is for the snapshots of PostgreSQL, MySQL and SQLite.")
     module, name = _POLLING if options.polling else _SOURCES[scheme.lower()] if is_url else _FILES
     create: Callable[[str, CaptureOptions], Source] = getattr(importlib.import_module(module), name)
     return create(address, options)

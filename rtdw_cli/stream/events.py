@@ -46,6 +46,29 @@ class Commit(Control, tag="commit"):
     gauges: dict[str, float] | None = msgspec.field(name="_gauges", default=None)
 
 
+class Hold(Control, tag="hold"):
+    """Asks the loader to keep the rows since the last commit, unseen, for a later stream to resume."""
+
+    source: str = msgspec.field(name="_source")
+    id: str = msgspec.field(name="_id")
+    position: str = msgspec.field(name="_pos")
+    state: dict[str, Any] = msgspec.field(name="_state", default={})
+    # Each step that reshapes rows adds its mark, so that the two parts of a snapshot are made alike.
+    via: tuple[str, ...] = msgspec.field(name="_via", default=())
+
+
+class Resume(Control, tag="resume"):
+    """Begins a transaction with the rows that a hold kept."""
+
+    source: str = msgspec.field(name="_source")
+    id: str = msgspec.field(name="_id")
+    via: tuple[str, ...] = msgspec.field(name="_via", default=())
+
+
+def marked(line: Hold | Resume, mark: str) -> Hold | Resume:
+    return msgspec.structs.replace(line, via=(*line.via, mark))
+
+
 class ForeignKey(msgspec.Struct, omit_defaults=True):
     columns: tuple[str, ...]
     table: str
@@ -149,4 +172,4 @@ class Pause:
     """Nothing more has arrived yet: the moment to pass on what has."""
 
 
-Event = Open | Declared | Truncate | Batch | Pause
+Event = Open | Declared | Truncate | Hold | Resume | Batch | Pause

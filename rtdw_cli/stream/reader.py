@@ -12,7 +12,19 @@ from rtdw_cli.errors import BadData, TryAgain, UsageError
 from rtdw_cli.stream.ahead import Ahead
 from rtdw_cli.stream.arrays import Indices
 from rtdw_cli.stream.cells import Scan, scan_exactly
-from rtdw_cli.stream.events import Batch, Declared, Event, Open, Pause, Reject, Schema, Truncate
+from rtdw_cli.stream.events import (
+    Batch,
+    Declared,
+    Event,
+    Hold,
+    Open,
+    Pause,
+    Reject,
+    Resume,
+    Schema,
+    Truncate,
+    marked,
+)
 from rtdw_cli.stream.routing import ControlLine, Routed, route
 from rtdw_cli.stream.scanner import Scanner
 from rtdw_cli.stream.shape import MAX_COLUMNS, RESERVED, Shape
@@ -31,6 +43,7 @@ class ReadOptions:
     known: Callable[[str], Shape | None] = lambda table: None  # what earlier input has settled
     replayable: bool = False  # bad lines would need nothing but to be read again
     relayed: bool = False  # the rows go on down a pipe, to a loader that may be given their key
+    holds: bool = False  # hold and resume lines are wanted
 
 
 @dataclass
@@ -152,6 +165,8 @@ class Reader:
                 if line.tx is not None:
                     self._require_open(index)
                 return msgspec.structs.replace(line, table=self._table(line.table, index).table)
+            case Hold() | Resume() if self.options.holds and self._open:
+                return marked(line, repr((self.options.key, self.options.types)))
             case Reject():
                 return self._second_try(line, self._first_line + index)
         return None

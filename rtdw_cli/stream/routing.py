@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtdw_cli.stream.arrays import Bytes, Indices, find, groups, mask, offsets_of, strings
-from rtdw_cli.stream.events import OPS, Commit, Open, Reject, Schema, Truncate
+from rtdw_cli.stream.events import OPS, Commit, Hold, Open, Reject, Resume, Schema, Truncate
 from rtdw_cli.stream.lines import decode_lines
 
 T = TypeVar("T")
-ControlLine = Open | Schema | Truncate | Reject
+ControlLine = Open | Schema | Truncate | Reject | Hold | Resume
 
 _OUR_ROW = re.compile(rb'\{"_table":"([ !#-\[\]-~]+)","_op":"')
 _OUR_COMMIT = b'{"_op":"commit",'
@@ -109,7 +109,7 @@ def _by_decoding(routed: Routed, places: Indices) -> Indices:
     addresses, places = _decode(routed, places, _ADDRESS)
     ops = pa.array(list(map(attrgetter("op"), addresses)), pa.string())
     is_commit = mask(pc.equal(ops, "commit"))
-    is_control = mask(pc.is_in(ops, pa.array(["open", "schema", "truncate", "reject"])))
+    is_control = mask(pc.is_in(ops, pa.array(["open", "schema", "truncate", "reject", "hold", "resume"])))
     if is_control.any():
         controls, control_lines = _decode(routed, places[is_control], _CONTROL)
         routed.controls.update(zip(control_lines.tolist(), controls, strict=True))

@@ -11,7 +11,7 @@ from typing import Any
 
 from rtdw_cli.errors import Failure, TryAgain
 from rtdw_cli.stream.shape import Reference, distinct_names
-from rtdw_cli.warehouse.records import REJECTS, Frozen, Segment, SourceRecord, StoredColumn, Table
+from rtdw_cli.warehouse.records import HELD, REJECTS, Frozen, Segment, SourceRecord, StoredColumn, Table
 
 FORMAT = 1
 FILE = "catalog.db"
@@ -173,7 +173,8 @@ class Catalog:
         return bytes(self._value("SELECT data FROM segments WHERE id = ?", segment.id))
 
     def files(self) -> set[str]:
-        return {file for (file,) in self.execute("SELECT file FROM segments WHERE file IS NOT NULL")}
+        named = {file for (file,) in self.execute("SELECT file FROM segments WHERE file IS NOT NULL")}
+        return named.union(*(entry["files"] for entry in self.entries(HELD).values()))
 
     def add_segment(self, segment: Segment, data: bytes | None) -> None:
         places = ", ".join("?" * (len(segment) + 1))

@@ -32,7 +32,7 @@ def load_inputs(
             Path(path).stat()  # a mistyped name should leave no new warehouse behind
     with Warehouse.open(folder, create=True) as warehouse:
         loader = Loader(warehouse, on_reject, prefix, replacing)
-        reader = Reader(replace(options, known=loader.known, replayable=True))
+        reader = Reader(replace(options, known=loader.known, replayable=True, holds=True))
         for path in paths:
             source = Input(path, report)
             decoder, blocks = open_decoder(Origin(source, table or source.stem, reader, formats))

@@ -13,15 +13,15 @@ import pyarrow as pa
 
 from rtdw_cli.errors import BadData, Failure, UsageError
 from rtdw_cli.stream import values
-from rtdw_cli.stream.events import Batch, Declared, Event, Open, Pause, Reject, Truncate
+from rtdw_cli.stream.events import Batch, Declared, Event, Hold, Open, Pause, Reject, Resume, Truncate, marked
 from rtdw_cli.stream.reader import cut_short
 from rtdw_cli.stream.shape import Shape
-from rtdw_cli.warehouse import rejects
+from rtdw_cli.warehouse import holds, rejects
 from rtdw_cli.warehouse.commit import Committer
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.folding import Folder
 from rtdw_cli.warehouse.pending import Pending
-from rtdw_cli.warehouse.records import REJECTS
+from rtdw_cli.warehouse.records import HELD, REJECTS
 from rtdw_cli.warehouse.sources import OpenSource, Sources
 
 _LONGEST_DELAY = 0.25  # seconds for which whole transactions may wait for others, while input is plentiful
@@ -55,6 +55,7 @@ class Loader:
         self._sources = Sources(warehouse.catalog)
         self._unfinished: Batch | None = None  # rows after the last commit line, kept out of `pending`
         self._line_shift = self._last_line = 0
+        self._holders: set[str] = set()  # the sources whose next commit leaves held files to remove
         self._start_afresh()
 
     def known(self, name: str) -> Shape | None:
@@ -112,9 +113,16 @@ class Loader:
         if self._has_commit_line and not (isinstance(event, Batch) and event.commits):
             self._commit()
         if isinstance(event, Batch):
+            if self.pending.is_resumed and event.commits:  # it is dated apart from those that follow
+                end, event = event.split(int(event.commit_lines[0]) + 1)
+                self._take_batch(end)
+                self._commit()
             self._take_batch(event)
             return
         self._add_unfinished()
+        if isinstance(event, Hold | Resume):
+            self._hold_or_resume(marked(event, self._prefix))
+            return
         name = self._prefix + (event.table or "")
         source = self._sources.database_of(name)
         if isinstance(event, Declared):
@@ -138,6 +146,23 @@ class Loader:
         self._unfinished = None
         self._start_afresh()
         self._sources.begin(line, self._prefix)
+        if self._warehouse.catalog.entry(HELD, line.source):
+            self._holders.add(line.source)
+
+    def _hold_or_resume(self, line: Hold | Resume) -> None:
+        if line.source not in self._sources.open:
+            raise BadData(f"a hold or resume of {line.source} follows no open line of that source.")
+        if isinstance(line, Hold):
+            holds.keep(self._warehouse, line, self.pending, lambda: self._sources.check_unmoved(line.source))
+            self._holders.add(line.source)
+            return
+        if self.pending.tables:
+            raise BadData(f"a resume of {line.source} comes inside a transaction, which was not stored.")
+        self.pending, self._has_loose_changes = holds.restore(self._warehouse, line), True
+        self._sources.open[line.source].raise_times(np.array([self.pending.last_ts]))
+        held_lines = self.pending.next_ord // 2
+        self._line_shift += held_lines
+        self._last_line += held_lines
 
     def _take_batch(self, batch: Batch) -> None:
         batch = self._in_our_terms(batch)
@@ -264,7 +289,13 @@ class Loader:
             return
         pending, counted, seqs = self.pending, self._counted, self._seqs + self._has_loose_changes
         self._start_afresh()
+        if pending.is_resumed:
+            pending.date_as_one()
+        released = {name for name, source in self._sources.open.items() if source.is_moved} & self._holders
         self._folder.committed(self._committer.commit(pending, seqs, lambda seq: self._sources.store()))
+        if released:
+            self._holders -= released
+            self._warehouse.collect_garbage()
         for reject in counted.first_rejects[: max(_SHOWN_REJECTS - self.outcome.rejected, 0)]:
             self._on_reject(reject)
         self.outcome.changes += counted.changes

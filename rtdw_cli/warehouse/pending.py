@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rtdw_cli.stream import types
-from rtdw_cli.stream.arrays import Indices, mask
+from rtdw_cli.stream.arrays import INSTANT, Indices, mask
 from rtdw_cli.stream.events import Rows
 from rtdw_cli.stream.shape import Shape
 from rtdw_cli.warehouse import parquet
@@ -34,7 +34,7 @@ class Part:
         self.first_seq = self.last_seq = 0
         self.is_finished = False
         self._buffer: list[pa.Table] = []
-        self._path: Path | None = None
+        self.path: Path | None = None
         self._writer: pq.ParquetWriter | None = None
 
     @property
@@ -67,26 +67,40 @@ class Part:
             return
         rows = self._take_buffer()
         if self._writer is None:
-            self._path = new_file()
-            self._writer = parquet.open_writer(self._path, rows.schema, self._key)
+            self.path = new_file()
+            self._writer = parquet.open_writer(self.path, rows.schema, self._key)
         parquet.append(self._writer, rows)
 
     def finish(self, new_file: Callable[[], Path]) -> Path | bytes:
         """The part as Parquet. No more rows may be added."""
         self.is_finished = True
-        if self._path is None:
+        if self.path is None:
             return parquet.to_bytes(self._take_buffer(), self._key)
         self.spill(new_file)
         if self._writer is not None:
             self._writer.close()
             self._writer = None
-        return self._path
+        return self.path
+
+    def restamp(self, ts: int, new_file: Callable[[], Path]) -> None:
+        """Give all the rows of a finished part one `_ts`."""
+        if self.path is None:
+            return
+        old, self.path = self.path, new_file()
+        with (
+            pq.ParquetFile(old) as file,
+            parquet.open_writer(self.path, file.schema_arrow, self._key) as writer,
+        ):
+            for rows in map(file.read_row_group, range(file.num_row_groups)):
+                stamps = pa.repeat(pa.scalar(ts, INSTANT), len(rows))
+                parquet.append(writer, rows.set_column(rows.column_names.index("_ts"), "_ts", stamps))
+        old.unlink()
 
     def discard(self) -> None:
         if self._writer is not None:
             self._writer.close()
-        if self._path is not None:
-            self._path.unlink(missing_ok=True)
+        if self.path is not None:
+            self.path.unlink(missing_ok=True)
 
     @property
     def _key(self) -> list[str]:
@@ -107,6 +121,7 @@ class Replacement:
     tx: str | None
     parts: list[Part] = field(default_factory=list)
     is_open: bool = True
+    is_resumed: bool = False  # it began in an earlier run
 
 
 @dataclass
@@ -142,6 +157,7 @@ class Pending:
         self.tables: dict[str, PendingTable] = {}
         self.first_ord: int | None = None
         self.next_ord = 0
+        self.is_resumed = False
         self._new_file = new_file
         self._buffering: set[Part] = set()
         self._buffered_bytes = 0
@@ -161,6 +177,12 @@ class Pending:
     ) -> None:
         table = self._table(name, source)
         table.note_times(np.array([ts]))
+        if (resumed := table.replacement) and resumed.is_resumed:  # what it had must never be seen
+            self.finish_parts()
+            for part in resumed.parts:
+                part.discard()
+            resumed.parts = [Part(part.shape) for part in resumed.parts[-1:]]
+            return
         replacement = Replacement(seq, int(self._ords(np.array([line]))[0]), ts, tx)
         # A shape that was declared just before is that of the new contents.
         declared = table.replacement.parts if table.replacement else table.steps
@@ -191,6 +213,27 @@ class Pending:
         self._buffering.add(part)
         if self._buffered_bytes > _MEMORY_BYTES:
             self._spill()
+
+    @property
+    def last_ts(self) -> int:
+        return max((table.last_ts or 0 for table in self.tables.values()), default=0)
+
+    def finish_parts(self) -> None:
+        """Put every row so far in a finished file."""
+        for part in self._buffering:
+            part.spill(self._new_file)
+            part.finish(self._new_file)
+        self._buffering, self._buffered_bytes = set(), 0
+
+    def date_as_one(self) -> None:
+        """Date resumed snapshots from their end, or a query as of an earlier time would see part of one."""
+        self.finish_parts()
+        ts = self.last_ts
+        for table in self.tables.values():
+            if (replacement := table.replacement) and replacement.is_resumed:
+                table.last_ts = replacement.ts = ts
+                for part in replacement.parts:
+                    part.restamp(ts, self._new_file)
 
     def discard(self) -> None:
         for table in self.tables.values():

@@ -12,7 +12,7 @@ from rtdw_cli.errors import BadData, Failure, TryAgain
 from rtdw_cli.stream.arrays import Indices
 from rtdw_cli.stream.events import Batch, Commit, Open, Rows
 from rtdw_cli.warehouse.catalog import Catalog
-from rtdw_cli.warehouse.records import REJECTS, SourceRecord
+from rtdw_cli.warehouse.records import HELD, REJECTS, SourceRecord
 
 
 @dataclass
@@ -111,6 +111,9 @@ class Sources:
                 times[index], merged = np.split(merged, [len(times[index])])
         return times
 
+    def check_unmoved(self, name: str) -> None:
+        _check_position(self._catalog.source(name), self.open[name].expected)
+
     def store(self) -> None:
         """In the commit's transaction, swap each position, provided that it is still the one we left."""
         for name, source in self.open.items():
@@ -118,6 +121,7 @@ class Sources:
                 stored = self._catalog.source(name)
                 _check_position(stored, source.expected)
                 self._catalog.save_source(source.record._replace(token=stored.token, stored_at=time.time()))
+                self._catalog.drop_entry(HELD, name)
                 source.expected, source.is_moved = source.record.position, False
 
 

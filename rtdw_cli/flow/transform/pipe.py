@@ -1,6 +1,7 @@
 """The filter: one block is parsed while the last is transformed and the one before is written."""
 
 import difflib
+import hashlib
 import os
 import tempfile
 from collections import defaultdict, deque
@@ -22,7 +23,7 @@ from rtdw_cli.flow.transform.table import RuledTable
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.stream import blocks
 from rtdw_cli.stream.ahead import Ahead
-from rtdw_cli.stream.events import Open, Reject, Schema, Truncate
+from rtdw_cli.stream.events import Hold, Open, Reject, Resume, Schema, Truncate, marked
 from rtdw_cli.stream.reader import ReadOptions
 from rtdw_cli.stream.routing import ControlLine
 from rtdw_cli.stream.scanner import Scanner
@@ -102,6 +103,13 @@ class Transformer:
         self._renamed = {
             name: own[0].output for name, own in self._rules.items() if name not in self._outputs
         }
+        settings = (
+            [(rule.sql, rule.output) for rule in rules],
+            options.reading.types,
+            options.tz,
+            options.mask_key,
+        )
+        self._mark = hashlib.sha256(repr(settings).encode()).hexdigest()[:16]
         self._may_hide = any(rule.may_hide for rule in rules)
         self._scanners: defaultdict[str | None, Scanner] = defaultdict(Scanner)
         self._tables: dict[str | None, RuledTable] = {}
@@ -170,6 +178,9 @@ class Transformer:
         if isinstance(line, Open):
             self._open = line
             self._snapshots.clear()
+        elif isinstance(line, Hold | Resume):
+            block.controls.append((place, marked(line, self._mark)))
+            return
         elif isinstance(line, Reject) and (self._label(line.table) or not line.table):
             table = self._table(line.table) if line.table else None
             block.controls.append((place, censored(line, self._clear_columns(table))))

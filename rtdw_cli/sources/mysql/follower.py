@@ -2,15 +2,19 @@
 
 import time
 
+import msgspec
+
 from rtdw_cli.sources.clock import clock_offset
-from rtdw_cli.sources.mysql.charsets import Charsets
+from rtdw_cli.sources.mysql.dump import Gap
 from rtdw_cli.sources.mysql.log import Log
 from rtdw_cli.sources.mysql.output import Output
 from rtdw_cli.sources.mysql.position import Place, State, present_place
 from rtdw_cli.sources.mysql.relay import Relay
 from rtdw_cli.sources.mysql.server import Connection, Server
 from rtdw_cli.sources.mysql.snapshot import Snapshot, open_snapshot
+from rtdw_cli.sources.mysql.tables import Table
 from rtdw_cli.sources.mysql.tracker import Tracker
+from rtdw_cli.sources.pacing import Copying, Pace
 from rtdw_cli.sources.source import CaptureOptions
 
 _WAIT_SECONDS = 1.0
@@ -30,7 +34,7 @@ class Follower:
     ) -> None:
         self._server, self._db, self._log = server, db, log
         self._tracker, self._output, self._options = tracker, output, options
-        self._relay = Relay(tracker, Charsets(db), output.writer)
+        self._relay = Relay(tracker, db, output.writer)
         self._heartbeat_at = 0.0
         self._review_at = time.monotonic() + _REVIEW_SECONDS
 
@@ -60,18 +64,31 @@ class Follower:
         self._reach(snapshot.place)
         if self._log.has_passed(snapshot.place):
             return
+        if not tracker.unfinished <= tracker.survey.tables.keys():
+            raise Gap("a table whose snapshot was unfinished has gone")
         due = tracker.due
         is_held = snapshot.hold(due)
         tracker.review()
         is_intact = all(table.name in before and table.continues(before[table.name]) for table in due)
         if not (is_held and is_intact and tracker.due == due):
             return
-        for table in due:
-            estimate = tracker.survey.estimates[table.name]
-            tracker.adopt(snapshot.send(table, estimate, output.writer, output.pause, self._options.report))
+        pace = Pace(self._options.max_rate, output.pause)
+        copying = Copying(output.writer, output.pause, self._options.report, pace, self._hold)
+        for table in sorted(due, key=lambda table: table.name not in tracker.unfinished):
+            if pace.calls_for_hold():
+                self._hold()
+            tracker.adopt(snapshot.send(table, tracker.survey.estimates[table.name], copying))
             self._relay.note_declared(tracker.tables[table.name])
+        tracker.unfinished.clear()
         self._options.report("", 0, 0)
         self._commit(snapshot.microseconds)
+
+    def _hold(self, *begun: Table) -> None:
+        state = self._state(self._tracker.tables | {table.name: table for table in begun})
+        self._output.holder.hold(str(self._log.position), msgspec.to_builtins(state))
+
+    def _state(self, tables: dict[str, Table]) -> State:
+        return State(self._tracker.database, repr(self._options.selection), dict(tables))
 
     def _send_due(self) -> None:
         while self._has_due():
@@ -113,7 +130,6 @@ class Follower:
             for name, table in tables.items():  # a change of foreign keys needs no snapshot
                 if name in last.tables and table.references != last.tables[name].references:
                     self._relay.declare(table)
-        state = State(self._tracker.database, repr(self._options.selection), dict(tables))
-        self._output.commit(self._log.position, state, microseconds, gauges)
+        self._output.commit(self._log.position, self._state(tables), microseconds, gauges)
         self._relay.has_written = False
         self._heartbeat_at = time.monotonic() + _HEARTBEAT_SECONDS

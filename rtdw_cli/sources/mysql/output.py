@@ -6,8 +6,9 @@ import msgspec
 
 from rtdw_cli.errors import Failure
 from rtdw_cli.sources.handshake import Handshake
+from rtdw_cli.sources.holding import Holder
 from rtdw_cli.sources.mysql.position import Position, State
-from rtdw_cli.sources.source import pause
+from rtdw_cli.sources.source import CaptureOptions, pause
 from rtdw_cli.stream.events import Commit
 from rtdw_cli.stream.spelling import instant
 from rtdw_cli.stream.writer import Writer
@@ -29,9 +30,10 @@ def stored_progress(handshake: Handshake, database: str) -> tuple[str | None, St
 
 
 class Output:
-    def __init__(self, writer: Writer, handshake: Handshake, database: str) -> None:
+    def __init__(self, writer: Writer, handshake: Handshake, database: str, options: CaptureOptions) -> None:
         self.writer, self._handshake = writer, handshake
         self.position, self.state = stored_progress(handshake, database)
+        self.holder = Holder(writer, handshake, options, f"mysql {database}")
         self.commits = 0
         self.opens = 0
 
@@ -47,6 +49,7 @@ class Output:
         self.writer.control(Commit(self._handshake.source, str(position), ts, changed, gauges))
         self.position, self.state = str(position), state
         self.commits += 1
+        self.holder.committed()
 
     def pause(self, seconds: float, wake_on: Sequence[int] = ()) -> None:
         pause(self.writer, seconds, wake_on)

@@ -9,9 +9,11 @@ from rtdw_cli.sources.mysql.binlog import Events
 from rtdw_cli.sources.mysql.changes import changed_rows, sets_off
 from rtdw_cli.sources.mysql.charsets import Charsets
 from rtdw_cli.sources.mysql.columns import Outgrown
+from rtdw_cli.sources.mysql.copied import only_copied
 from rtdw_cli.sources.mysql.images import Images, Unreadable, mapped_fields, mapped_name
 from rtdw_cli.sources.mysql.position import file_rank
 from rtdw_cli.sources.mysql.prepared import Prepared
+from rtdw_cli.sources.mysql.server import Connection
 from rtdw_cli.sources.mysql.statements import Effect, read_statement
 from rtdw_cli.sources.mysql.tables import Table
 from rtdw_cli.sources.mysql.tracker import Tracker
@@ -24,8 +26,8 @@ _XA_FLAG = 64  # of MariaDB's GTID event: the transaction is only prepared
 
 
 class Relay:
-    def __init__(self, tracker: Tracker, charsets: Charsets, writer: Writer) -> None:
-        self._tracker, self._charsets, self._writer = tracker, charsets, writer
+    def __init__(self, tracker: Tracker, db: Connection, writer: Writer) -> None:
+        self._tracker, self._db, self._charsets, self._writer = tracker, db, Charsets(db), writer
         self._maps: dict[int, bytes] = {}  # by the number that a table has for a while
         self._declared: dict[str, Schema] = {}
         self._prepared = Prepared()
@@ -146,6 +148,8 @@ class Relay:
             for table in tracker.named(name):
                 rows = changed_rows(table, images, fields, txs, times, self._charsets)
                 self.declare(table)
+                if table.copied:
+                    return [part for each in rows for part in only_copied(self._db, table, each)]
                 return rows
         except Unreadable:
             tracker.mute([*tables, *(child for child, _ in children)])

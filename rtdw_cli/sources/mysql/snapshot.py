@@ -5,19 +5,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import pymysql
+from msgspec.structs import replace
 
 from rtdw_cli.errors import TryAgain
-from rtdw_cli.progress import Report
 from rtdw_cli.sources.mysql.columns import Outgrown
+from rtdw_cli.sources.mysql.copied import can_resume, copied_up_to, not_copied
 from rtdw_cli.sources.mysql.gtids import parse_gtids
 from rtdw_cli.sources.mysql.packets import Pause
 from rtdw_cli.sources.mysql.position import Place, status_query
 from rtdw_cli.sources.mysql.selecting import inserts, select, select_query
-from rtdw_cli.sources.mysql.server import Connection, Row, Server, code_of
+from rtdw_cli.sources.mysql.server import Connection, Row, Server, code_of, quoted
 from rtdw_cli.sources.mysql.tables import Table
+from rtdw_cli.sources.pacing import Copying
 from rtdw_cli.stream.events import Truncate
 from rtdw_cli.stream.spelling import instant
-from rtdw_cli.stream.writer import Writer
 
 _BEGIN = "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY"
 # Each counts the transactions that are in the log, but that a new snapshot might not yet see.
@@ -52,22 +53,38 @@ class Snapshot:
             raise
         return True
 
-    def send(self, table: Table, estimate: int, writer: Writer, pause: Pause, report: Report) -> Table:
-        """Write a table's schema, a truncate and its rows. Returns it with the types that they needed."""
+    def send(self, table: Table, estimate: int, copying: Copying[Table]) -> Table:
+        """Write a table's schema, a truncate and its rows, or just the rows after those it has `copied`.
+
+        Returns it with the types that they needed.
+        """
+        writer, pause, report, pace, hold = copying
         writer.control(table.schema)
-        writer.control(Truncate(table.name, self.place.rank, instant(self.microseconds)))
+        query, is_ordered = select_query(table), can_resume(table)  # InnoDB stores rows in that order anyway
+        if table.copied:
+            query += f" WHERE {not_copied(table)}"
+            table, estimate = replace(table, copied=()), 0
+        else:
+            writer.control(Truncate(table.name, self.place.rank, instant(self.microseconds)))
+        if is_ordered:
+            query += f" ORDER BY {', '.join(f'{table.sql_name}.{quoted(name)}' for name in table.key)}"
         count, fitted = 0, table
-        for texts in select(self.db, select_query(table), pause):
-            try:
-                rows = inserts(fitted, texts, self.place.rank, self.microseconds)
-            except Outgrown as outgrown:
-                fitted = fitted.widen(outgrown.columns)
-            if fitted is table:
-                writer.rows(rows)
-            count += len(texts[0])
-            report(table.name, count, estimate if count < estimate else None)
+        for texts in select(self.db, query, pause):
+            for piece in pace.pieces(len(texts[0]), sum(text.nbytes for text in texts)):
+                try:
+                    rows = inserts(
+                        fitted, [text[piece] for text in texts], self.place.rank, self.microseconds
+                    )
+                except Outgrown as outgrown:
+                    fitted = fitted.widen(outgrown.columns)
+                if fitted is table:
+                    writer.rows(rows)
+                    if is_ordered and pace.calls_for_hold():
+                        hold(replace(table, copied=copied_up_to(table, rows.values)))
+                count += piece.stop - piece.start
+                report(table.name, count, estimate if count < estimate else None)
         if fitted is not table:  # the rows so far went as another type
-            return self.send(fitted, count, writer, pause, report)
+            return self.send(fitted, count, copying)
         report(table.name, count, count)
         return table
 

@@ -3,9 +3,12 @@
 import select
 from collections.abc import Sequence
 
+import msgspec
+
 from rtdw_cli.errors import Failure
 from rtdw_cli.sources.handshake import Handshake
-from rtdw_cli.sources.mysql.dump import creation_time
+from rtdw_cli.sources.holding import DISCARDED
+from rtdw_cli.sources.mysql.dump import Gap, creation_time
 from rtdw_cli.sources.mysql.follower import Follower
 from rtdw_cli.sources.mysql.log import Log
 from rtdw_cli.sources.mysql.output import Output, stored_progress
@@ -18,6 +21,7 @@ from rtdw_cli.sources.mysql.tracker import Tracker
 from rtdw_cli.sources.problems import refuse
 from rtdw_cli.sources.selection import matching_tables
 from rtdw_cli.sources.source import CaptureOptions, Problem
+from rtdw_cli.stream.events import Hold
 from rtdw_cli.stream.writer import Writer
 
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.1, 5.0
@@ -29,7 +33,7 @@ class MysqlSource:
         self._handshake = Handshake(options.warehouse, options.name or self._server.database, options.follow)
 
     def capture(self, writer: Writer) -> None:
-        output = Output(writer, self._handshake, self._server.database)
+        output = Output(writer, self._handshake, self._server.database, self._options)
         seconds = _FIRST_RETRY_SECONDS
         while True:
             opens = output.opens
@@ -67,6 +71,9 @@ class MysqlSource:
 
     def _run(self, db: Connection, output: Output) -> None:
         refuse(server_problems(self._server, db, output.pause))
+        if (held := output.holder.held()) and self._finish_snapshot(db, output, held):
+            return
+        output.holder.abandon()
         resync = self._options.resync if output.commits == 0 else None
         state = output.state if resync != () else None
         tracker = self._tracker(db, output, state, resync or ())
@@ -81,9 +88,29 @@ class MysqlSource:
                     position = Position(snapshot.place, snapshot.gtids, server_identity(db), created)
                     follower = self._open(db, link, position, tracker, output)
                     follower.send(snapshot)
-            if self._options.follow:
-                follower.follow()
-            follower.catch_up()
+            self._go_on(follower, tracker)
+
+    def _finish_snapshot(self, db: Connection, output: Output, held: Hold) -> bool:
+        """Go on from a hold. If that can't be done, nothing of it has been seen, so it may be abandoned."""
+        commits = output.commits
+        tracker = Tracker(db, self._server.database, self._options, msgspec.convert(held.state, State).tables)
+        try:
+            with self._server.connect() as link:
+                position = resumed(self._server, db, Position.parse(held.position), output.pause)
+                follower = self._open(db, link, position, tracker, output)
+                output.holder.resume(held)
+                tracker.warn_of(tracker.survey.obstacles)
+                self._go_on(follower, tracker)
+        except Gap:
+            if output.commits > commits:
+                raise
+            self._options.warn(DISCARDED)
+        return output.commits > commits
+
+    def _go_on(self, follower: Follower, tracker: Tracker) -> None:
+        if self._options.follow:
+            follower.follow()
+        follower.catch_up()
         refuse(tracker.survey.obstacles)
 
     def _tracker(

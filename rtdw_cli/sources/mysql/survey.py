@@ -20,7 +20,7 @@ _TABLES = """
 """
 _COLUMNS = """
     SELECT table_name, column_name, ordinal_position, lower(data_type), column_type, numeric_precision,
-        numeric_scale, character_set_name, column_key
+        numeric_scale, character_set_name, collation_name, column_key
     FROM information_schema.columns WHERE table_schema = {} ORDER BY ordinal_position
 """
 _NAME = r"`(?:[^`]|``)+`"
@@ -54,6 +54,7 @@ class _Described(NamedTuple):
     precision: int | None
     scale: int | None
     charset: str | None
+    collation: str | None
     key: str
 
 
@@ -183,7 +184,7 @@ def _column(found: _Described, is_json: bool) -> Column:
     type_ = stream_type(kind, declared, found.precision, found.scale) or ""
     if is_json and found.charset and kind.endswith("text"):
         type_ = "json"
-    return Column(found.name, found.ordinal - 1, kind, declared, type_, found.charset)
+    return Column(found.name, found.ordinal - 1, kind, declared, type_, found.charset, found.collation)
 
 
 def _names(listed: str) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ class Column(Struct, frozen=True, omit_defaults=True):
     declared: str  # and with them
     type: str  # in the stream, for as long as its values fit
     charset: str | None = None
+    collation: str | None = None
 
 
 class Cascade(Struct, frozen=True, order=True):
@@ -36,6 +37,7 @@ class Table(Struct, frozen=True, omit_defaults=True):
     references: tuple[ForeignKey, ...] = ()
     cascades: tuple[Cascade, ...] = ()
     outgrown: tuple[str, ...] = ()  # the columns that are text, since a value did not fit their type
+    copied: tuple[str, ...] = ()  # in SQL, the last key that an unfinished snapshot has sent
 
     @property
     def sql_name(self) -> str:
@@ -62,4 +64,4 @@ class Table(Struct, frozen=True, omit_defaults=True):
 
     def continues(self, old: "Table") -> bool:
         """Whether the log reads the same for both."""
-        return replace(self, references=(), outgrown=()) == replace(old, references=(), outgrown=())
+        return replace(self, references=old.references, outgrown=old.outgrown, copied=old.copied) == old

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from rtdw_cli.sources.mysql.server import Connection
 from rtdw_cli.sources.mysql.survey import Survey
 from rtdw_cli.sources.mysql.tables import Cascade, Name, Table
@@ -19,16 +21,18 @@ class Tracker:
         self.survey = Survey(db, database, options.selection)
         self.is_stale = False  # the log has told of a change to the catalog since the survey
         self._strangers: set[Name] = set()
+        self.unfinished = {name for name, table in tables.items() if table.copied}  # in an earlier run
         self._compare()
 
     @property
     def has_due(self) -> bool:
-        return not self.survey.tables.keys() <= self.tables.keys()
+        return bool(self.unfinished) or not self.survey.tables.keys() <= self.tables.keys()
 
     @property
     def due(self) -> list[Table]:
         """The tables that need a snapshot. Until they have had it, nothing may be committed."""
-        return [
+        begun = [table for table in self.tables.values() if table.copied]
+        return begun + [
             table.widened_like(self._last.get(name, table))
             for name, table in self.survey.tables.items()
             if name not in self.tables
@@ -83,7 +87,7 @@ class Tracker:
         for name, old in list(self.tables.items()):
             if now := self.survey.tables.get(name):
                 if now.continues(old):
-                    self.adopt(now.widened_like(old))
+                    self.adopt(replace(now.widened_like(old), copied=old.copied))
                 else:
                     self.mute([old])
             # One that was dropped is kept, since the log may still hold changes of it.

@@ -6,12 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rtdw_cli.sources.holding import within_copied
 from rtdw_cli.sources.postgres import pgoutput
 from rtdw_cli.sources.postgres.columns import spell
 from rtdw_cli.sources.postgres.copying import Texts
 from rtdw_cli.sources.postgres.generated import Generator, Unreadable
 from rtdw_cli.sources.postgres.pgoutput import Messages, Tuples
-from rtdw_cli.sources.postgres.tables import Table
+from rtdw_cli.sources.postgres.tables import Copied, Table
 from rtdw_cli.stream.arrays import INSTANT, Indices, Mask, mask, spread
 from rtdw_cli.stream.events import DELETE, INSERT, UPDATE, Rows
 from rtdw_cli.stream.shape import escape
@@ -48,15 +49,18 @@ class TableDecoder:
     def decode(self, changes: Changes) -> list[Rows]:
         is_delete = changes.messages.kinds[changes.lines] == pgoutput.DELETE
         if not is_delete.any():
-            return [self._writes(changes)]
+            return self._writes(changes)
         deletes = self._deletes(changes.pick(is_delete))
-        return [deletes] if is_delete.all() else [self._writes(changes.pick(~is_delete)), deletes]
+        return deletes if is_delete.all() else [*self._writes(changes.pick(~is_delete)), *deletes]
 
-    def _deletes(self, changes: Changes) -> Rows:
+    def _deletes(self, changes: Changes) -> list[Rows]:
         old, _ = self._old_rows(changes, changes.messages.starts[changes.lines] + _FIRST_TUPLE)
-        return self._rows(changes, np.full(len(changes.lines), DELETE), old)
+        rows = self._rows(changes, np.full(len(changes.lines), DELETE), old)
+        if self.table.copied:
+            rows = rows.where(self._generator.are_copied(self.table.copied, old, len(rows)))
+        return [rows] if len(rows) else []
 
-    def _writes(self, changes: Changes) -> Rows:
+    def _writes(self, changes: Changes) -> list[Rows]:
         block, count = changes.messages.block, len(changes.lines)
         is_update = changes.messages.kinds[changes.lines] == pgoutput.UPDATE
         tags = changes.messages.starts[changes.lines] + _FIRST_TUPLE
@@ -85,7 +89,20 @@ class TableDecoder:
         listed = {
             escape(name): where for name, where in missing.items() if escape(name) in self._shape.columns
         }
-        return replace(rows, unchanged=_names_by_row(listed)) if listed else rows
+        if listed:
+            rows = replace(rows, unchanged=_names_by_row(listed))
+        return self._within(self.table.copied, rows, new, old) if self.table.copied else [rows]
+
+    def _within(self, copied: Copied, rows: Rows, new: Texts, old: Texts) -> list[Rows]:
+        inside = self._generator.are_copied(copied, new, len(rows))
+        was_inside = inside.copy()
+        if rows.before is not None:
+            places = np.flatnonzero(mask(rows.before.is_valid()))
+            keys = {name: old[name].take(places) for name in self.table.key}
+            was_inside[places] = self._generator.are_copied(copied, keys, len(places))
+        if rows.unchanged is not None and (inside & ~was_inside & mask(rows.unchanged.is_valid())).any():
+            raise Unreadable  # it keeps a value that was never sent
+        return within_copied(rows, inside, was_inside)
 
     def _old_rows(self, changes: Changes, tags: Indices) -> tuple[Texts, Indices]:
         """Whole rows or keys, and where each ends."""

@@ -16,6 +16,7 @@ from rtdw_cli.sources.postgres.relay import Relay
 from rtdw_cli.sources.postgres.server import Connection, Server
 from rtdw_cli.sources.postgres.slots import find_slot, temporary_name
 from rtdw_cli.sources.postgres.snapshot import NOW, open_snapshot
+from rtdw_cli.sources.postgres.tables import Table
 from rtdw_cli.sources.postgres.tracker import Tracker
 
 _CHORE_SECONDS = 1.0
@@ -110,9 +111,14 @@ class Follower:
                 link.close()  # its slot was only a way to learn the snapshot's place in the log
                 while not self._log.has_reached(snapshot.lsn):
                     self._step(snapshot.lsn)
-                if self._tracker.send_due(snapshot, self._output.writer, self._output.pause):
+                if self._tracker.send_due(snapshot, self._output.writer, self._output.pause, self._hold):
                     self._output.commit(self._log.position, self._new_state(), snapshot.microseconds)
             self._review()
+
+    def _hold(self, tables: dict[int, Table]) -> None:
+        if self._state.slot:
+            so_far = replace(self._state, tables=tables, events=self._events.tables.known)
+            self._output.holder.hold(str(self._log.position), so_far.encode())
 
     def _chores(self) -> None:
         now = time.monotonic()

@@ -2,12 +2,14 @@
 
 import psycopg
 import pyarrow as pa
+import pyarrow.compute as pc
 from psycopg import sql
 
 from rtdw_cli.sources.postgres.copying import Pause, Texts, copy_out
 from rtdw_cli.sources.postgres.server import Connection
-from rtdw_cli.sources.postgres.survey import quoted
-from rtdw_cli.sources.postgres.tables import Formula, Table
+from rtdw_cli.sources.postgres.survey import compare_key, quoted
+from rtdw_cli.sources.postgres.tables import Copied, Formula, Table
+from rtdw_cli.stream.arrays import Mask, mask
 
 
 class Unreadable(Exception):
@@ -28,6 +30,11 @@ class Generator:
             f"SELECT {formula.expression}"
             f" FROM (SELECT {inputs} FROM unnest({arrays}) AS sent ({names})) AS typed"
         )
+
+    def are_copied(self, copied: Copied, keys: Texts, count: int) -> Mask:
+        """Which keys an unfinished snapshot has passed. Only the server knows how they sort."""
+        answers = self.compute(Formula(compare_key("<=", copied), copied.casts, {}), keys, count)
+        return mask(pc.equal(answers, "t"))
 
     def look_up(
         self, table: Table, column: str, formula: Formula, keys: Texts, xids: pa.Array

@@ -9,8 +9,9 @@ import numpy as np
 
 from rtdw_cli.errors import Failure
 from rtdw_cli.sources.handshake import Handshake
+from rtdw_cli.sources.holding import Holder
 from rtdw_cli.sources.postgres.position import Position, State
-from rtdw_cli.sources.source import pause
+from rtdw_cli.sources.source import CaptureOptions, pause
 from rtdw_cli.stream.events import Batch, Commit
 from rtdw_cli.stream.spelling import instant
 from rtdw_cli.stream.writer import Writer
@@ -33,10 +34,11 @@ def stored_progress(handshake: Handshake) -> tuple[str | None, State | None]:
 
 
 class Output:
-    def __init__(self, writer: Writer, handshake: Handshake) -> None:
+    def __init__(self, writer: Writer, handshake: Handshake, options: CaptureOptions) -> None:
         self.writer = writer
         self.handshake = handshake
         self.position, self.state = stored_progress(handshake)
+        self.holder = Holder(writer, handshake, options, "postgres")
         self.commits = 0
         self._opened_at = 0.0
         self._is_loaded = False
@@ -63,6 +65,7 @@ class Output:
             self.writer.control(line)
         self.position, self.state = line.position, state
         self.commits += 1
+        self.holder.committed()
 
     def pause(self, seconds: float, wake_on: Sequence[int] = ()) -> None:
         pause(self.writer, seconds, wake_on)
@@ -90,5 +93,7 @@ class Output:
             self.pause(_POLL_SECONDS)
 
     def stored_lsn(self) -> int:
+        if self.handshake.held():  # then the stored position may be another slot's, or another server's
+            return 0
         position = self.handshake.stored().position
         return Position.parse(position).lsn if position else 0

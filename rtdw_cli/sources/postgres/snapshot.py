@@ -6,14 +6,15 @@ from contextlib import contextmanager
 import numpy as np
 import psycopg
 import pyarrow as pa
+from msgspec.structs import replace
 
-from rtdw_cli.progress import Report
+from rtdw_cli.sources.pacing import Copying
 from rtdw_cli.sources.postgres.columns import Outgrown, spell
-from rtdw_cli.sources.postgres.copying import Pause, Texts, copy_out
+from rtdw_cli.sources.postgres.copying import Texts, copy_out
 from rtdw_cli.sources.postgres.position import parse_lsn
 from rtdw_cli.sources.postgres.server import Connection, Server, value
-from rtdw_cli.sources.postgres.survey import Survey, quoted
-from rtdw_cli.sources.postgres.tables import Table
+from rtdw_cli.sources.postgres.survey import Survey, compare_key, quoted
+from rtdw_cli.sources.postgres.tables import Copied, Table
 from rtdw_cli.stream import types
 from rtdw_cli.stream.arrays import INSTANT
 from rtdw_cli.stream.events import INSERT, Rows, Truncate
@@ -21,7 +22,10 @@ from rtdw_cli.stream.spelling import instant
 from rtdw_cli.stream.writer import Writer
 
 NOW = "(extract(epoch FROM clock_timestamp()) * 1000000)::int8"
-_ESTIMATE = "SELECT sum(greatest(reltuples, 0))::int8 FROM pg_class WHERE oid = ANY(%s::oid[])"
+_ESTIMATE = """
+    SELECT coalesce(sum(greatest(reltuples, 0)), 0)::int8, coalesce(sum(pg_table_size(oid)), 0)::int8
+    FROM pg_class WHERE oid = ANY(%s::oid[])
+"""
 
 
 class Snapshot:
@@ -48,12 +52,25 @@ class Snapshot:
         self.db.execute("SET LOCAL lock_timeout = 0")
         return True
 
-    def send(self, table: Table, writer: Writer, pause: Pause, report: Report) -> Table:
-        """Write a table's schema, a truncate and its rows. Returns it with the types that they needed."""
-        estimate = value(self.db, _ESTIMATE, list(table.storage.partitions) or [table.oid]) or 0
+    def send(self, table: Table, key_casts: dict[str, str], copying: Copying[Table]) -> Table:
+        """Write a table's schema, a truncate and its rows, or just the rows after those it has `copied`.
+
+        Returns it with the types that they needed.
+        """
+        writer, pause, report, pace, hold = copying
+        [(estimate, size)] = self.db.execute(_ESTIMATE, [list(table.storage.partitions) or [table.oid]])
         names = [column.name for column in table.selected]
         query = f"SELECT {', '.join(map(quoted, names))} FROM {table.sql_target}"
+        is_ordered = bool(table.copied or (table.key and pace.is_large(size)))
         sent: Table | None = None
+        if table.copied:
+            query += f" WHERE {compare_key('>', table.copied)}"
+            sent = table = replace(table, copied=None)
+            self._declare(table, writer, is_first=False)
+            estimate = 0
+        if is_ordered:
+            self.db.execute("SET LOCAL enable_sort = off")  # a sort would copy the table to the server's disk
+            query += f" ORDER BY {', '.join(map(quoted, table.key))}"
         count = 0
         blocks = copy_out(self.db, query, names, pause)
         for texts in blocks:
@@ -62,13 +79,17 @@ class Snapshot:
                 # The rows so far went as another type, whose text may not be PostgreSQL's.
                 for _ in blocks:
                     pass
-                return self.send(table, writer, pause, report)
+                return self.send(table, key_casts, copying)
             if table is not sent:
                 self._declare(table, writer, is_first=sent is None)
                 sent = table
-            writer.rows(self._rows(table, values))
-            count += len(values)
-            report(table.name, count, estimate if count < estimate else None)
+            for piece in pace.pieces(len(values), values.get_total_buffer_size()):
+                writer.rows(self._rows(table, values[piece]))
+                count += piece.stop - piece.start
+                report(table.name, count, estimate if count < estimate else None)
+                if is_ordered and pace.calls_for_hold():
+                    last = tuple(texts[name][piece.stop - 1].as_py() for name in table.key)
+                    hold(replace(table, copied=Copied(key_casts, last)))
         if sent is None:
             self._declare(table, writer, is_first=True)
         report(table.name, count, count)

@@ -1,11 +1,14 @@
 """A run of capture: the first snapshot or a resumption, and a new connection whenever one is lost."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache, partial
 
 from msgspec.structs import replace
 
 from rtdw_cli.errors import Failure
 from rtdw_cli.sources.handshake import Handshake
+from rtdw_cli.sources.holding import DISCARDED
 from rtdw_cli.sources.postgres import slots
 from rtdw_cli.sources.postgres.backlog import open_backlog
 from rtdw_cli.sources.postgres.continuity import Gap, check_history, check_slot, overtaken
@@ -18,9 +21,11 @@ from rtdw_cli.sources.postgres.requirements import refuse, server_problems
 from rtdw_cli.sources.postgres.server import Connection, Disconnected, Server, explained
 from rtdw_cli.sources.postgres.snapshot import Snapshot, open_snapshot
 from rtdw_cli.sources.postgres.survey import Survey
+from rtdw_cli.sources.postgres.tables import Table
 from rtdw_cli.sources.postgres.tracker import Tracker
 from rtdw_cli.sources.selection import matching_tables
 from rtdw_cli.sources.source import CaptureOptions, Problem
+from rtdw_cli.stream.events import Hold
 from rtdw_cli.stream.writer import Writer
 
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.1, 5.0
@@ -40,7 +45,7 @@ class PostgresSource:
                 state and state.slot
             ):  # before the position is read, since the slot's last user may yet move it
                 slots.released_slot(db, state.slot)
-            output = Output(writer, handshake)
+            output = Output(writer, handshake, self._options)
             try:
                 with explained():
                     self._run(db, output)
@@ -53,7 +58,10 @@ class PostgresSource:
 
     def check(self) -> list[Problem]:
         with explained(), self._server.connect() as db:
-            position, state = stored_progress(self._handshake(db))
+            handshake = self._handshake(db)
+            position, state = stored_progress(handshake)
+            if (held := handshake.held()) and "publication" in held.state:
+                position, state = held.position, State.decode(held.state)
             has_slot = bool(state and state.slot) and self._options.resync != ()
             problems = self._problems(db, state if has_slot else None)
             try:
@@ -107,11 +115,26 @@ class PostgresSource:
                 pass  # the server has yet to notice that our last connection is dead
 
     def _run(self, db: Connection, output: Output) -> None:
+        if (held := output.holder.held()) and self._finish_snapshot(db, output, held):
+            return
+        output.holder.abandon()
         resync = self._options.resync if output.commits == 0 else None
         if output.position and output.state and output.state.slot and resync != ():
             self._resume(db, output, Position.parse(output.position), output.state, resync or ())
         else:
             self._start(db, output)
+
+    def _finish_snapshot(self, db: Connection, output: Output, held: Hold) -> bool:
+        """Go on from a hold. If that can't be done, nothing of it has been seen, so it may be abandoned."""
+        commits = output.commits
+        try:
+            self._resume(db, output, Position.parse(held.position), State.decode(held.state), (), held=held)
+        except Gap:
+            if output.commits > commits:
+                raise
+            self._options.warn(DISCARDED)
+            return False
+        return True
 
     def _start(self, db: Connection, output: Output) -> None:
         """Snapshot every table. The server keeps nothing of it unless a loader is reading."""
@@ -126,7 +149,20 @@ class PostgresSource:
             events = Events(db, tracker, output, self._options)
             events.install(templates or [])
             temporary = slots.temporary_name()
-            snapshot = self._snapshot_all(link, temporary, tracker, output)
+
+            @cache
+            def lasting_slot() -> str:
+                if output.handshake.stored().position not in (stored, output.position):
+                    raise overtaken()
+                prefix = slots.slot_prefix(output.handshake.warehouse_id or "", output.handshake.source)
+                return slots.keep_slot(db, temporary, prefix, publication)
+
+            def hold(lsn: int, tables: dict[int, Table]) -> None:
+                if output.is_loaded():
+                    so_far = State(publication, lasting_slot(), self._selection, tables, events.tables.known)
+                    output.holder.hold(str(Position(lsn)), so_far.encode())
+
+            snapshot = self._snapshot_all(link, temporary, tracker, output, hold)
             state = State(publication, None, self._selection, dict(tracker.tables), events.tables.known)
             position = Position(snapshot.lsn)
             if not output.await_loader():
@@ -136,21 +172,25 @@ class PostgresSource:
                     Follower(self._server, db, log, temporary, tracker, output, state, events).follow()
                 link.execute(f"DROP_REPLICATION_SLOT {temporary}")
                 return
-            if output.handshake.stored().position not in (stored, output.position):
-                raise overtaken()
-            prefix = slots.slot_prefix(output.handshake.warehouse_id or "", output.handshake.source)
-            state = replace(state, slot=slots.keep_slot(db, temporary, prefix, publication))
+            state = replace(state, slot=lasting_slot())
             link.execute(f"DROP_REPLICATION_SLOT {temporary}")
             output.commit(position, state, snapshot.microseconds)
         if self._options.follow:
             self._resume(db, output, position, state, (), is_open=True)
 
-    def _snapshot_all(self, link: Connection, slot: str, tracker: Tracker, output: Output) -> Snapshot:
+    def _snapshot_all(
+        self,
+        link: Connection,
+        slot: str,
+        tracker: Tracker,
+        output: Output,
+        hold: Callable[[int, dict[int, Table]], None],
+    ) -> Snapshot:
         while True:
             tracker.review()
             self._options.report("(waiting for older transactions to end)", 0, None)
             with open_snapshot(self._server, link, slot) as snapshot:
-                if tracker.send_due(snapshot, output.writer, output.pause):
+                if tracker.send_due(snapshot, output.writer, output.pause, partial(hold, snapshot.lsn)):
                     self._options.report("", 0, 0)
                     return snapshot
             link.execute(f"DROP_REPLICATION_SLOT {slot}")
@@ -163,6 +203,7 @@ class PostgresSource:
         state: State,
         resync: tuple[str, ...],
         is_open: bool = False,
+        held: Hold | None = None,
     ) -> None:
         slot = state.slot or ""
         tracker = self._tracker(db, output, state, resync)
@@ -180,6 +221,8 @@ class PostgresSource:
                 raise
             if not is_open:
                 output.open()
+            if held:
+                output.holder.resume(held)
             if state.selection != self._selection:
                 output.await_loader()  # only then may tables leave the publication
             state = replace(state, selection=self._selection)

@@ -8,7 +8,7 @@ from psycopg import sql
 from rtdw_cli.sources.postgres import columns
 from rtdw_cli.sources.postgres.catalog import DEFAULT, FULL, INDEX, Attribute, Relation, read_catalog
 from rtdw_cli.sources.postgres.server import Connection, value
-from rtdw_cli.sources.postgres.tables import Column, Formula, Storage, Table
+from rtdw_cli.sources.postgres.tables import Column, Copied, Formula, Storage, Table
 from rtdw_cli.sources.selection import Selection
 from rtdw_cli.sources.source import Problem
 from rtdw_cli.stream.events import ForeignKey
@@ -47,6 +47,10 @@ class Survey:
         query = "SELECT array_agg(part) FROM unnest(%s::oid[]) AS part WHERE pg_relation_size(part) = 0"
         return table.continues(old, frozenset((added and value(self._db, query, added)) or ()))
 
+    def key_casts(self, table: Table) -> dict[str, str]:
+        casts = _casts(self.relations[table.oid])
+        return {name: casts[name] for name in table.key}
+
     def _table(self, relation: Relation) -> Table:
         root = relation.root
         return Table(
@@ -73,10 +77,7 @@ class Survey:
     def _column(self, relation: Relation, attribute: Attribute) -> Column:
         formula = None
         if self._is_computed(attribute):
-            casts = {
-                each.name: f"::{each.sql_type}" + (f" COLLATE {each.collation}" if each.collation else "")
-                for each in relation.attributes
-            }
+            casts = _casts(relation)
             formula = Formula(
                 f"({attribute.expression})::{attribute.sql_type}",
                 {name: casts[name] for name in relation.names(attribute.inputs)},
@@ -186,6 +187,22 @@ class Survey:
 
 def quoted(name: str) -> str:
     return sql.Identifier(name).as_string()
+
+
+def compare_key(operator: str, copied: Copied) -> str:
+    """A condition on a row's key, against the last one that was copied."""
+    last = (
+        sql.Literal(text).as_string() + cast
+        for text, cast in zip(copied.last, copied.casts.values(), strict=True)
+    )
+    return f"({', '.join(map(quoted, copied.casts))}) {operator} ({', '.join(last)})"
+
+
+def _casts(relation: Relation) -> dict[str, str]:
+    return {
+        each.name: f"::{each.sql_type}" + (f" COLLATE {each.collation}" if each.collation else "")
+        for each in relation.attributes
+    }
 
 
 def _column_names(relation: Relation) -> list[str]:

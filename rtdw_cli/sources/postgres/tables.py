@@ -35,6 +35,13 @@ class Storage(Struct, frozen=True, omit_defaults=True):
     membership: int | None = None  # in the publication; None if it is not published
 
 
+class Copied(Struct, frozen=True):
+    """How far an unfinished snapshot came: the rows up to a key, in the server's order."""
+
+    casts: dict[str, str]  # each key column's, from text, with its collation
+    last: tuple[str, ...]
+
+
 class Table(Struct, frozen=True, omit_defaults=True):
     oid: int
     name: str
@@ -46,6 +53,7 @@ class Table(Struct, frozen=True, omit_defaults=True):
     is_partitioned: bool = False
     logs_old_rows: bool = False  # whole, as opposed to their keys
     widened: dict[str, str] = {}  # the columns whose values have outgrown their type, and their type now
+    copied: Copied | None = None
 
     @property
     def selected(self) -> list[Column]:

@@ -2,6 +2,10 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
+from rtdw_cli.sources.pacing import Copying, Pace
+from rtdw_cli.sources.postgres.continuity import Gap
 from rtdw_cli.sources.postgres.copying import Pause
 from rtdw_cli.sources.postgres.server import Connection
 from rtdw_cli.sources.postgres.slots import alter_publication
@@ -24,7 +28,8 @@ class Tracker:
         self._db, self._options, self._is_loaded = db, options, is_loaded
         self.publication = publication
         self.tables = dict(tables)  # as they were at the stream's position
-        self.due: set[int] = set()  # for a snapshot; until they have had it, nothing may be committed
+        self._unfinished = {oid: table.name for oid, table in tables.items() if table.copied}
+        self.due = set(self._unfinished)  # for a snapshot; until they have had it, nothing may be committed
         self.muted: set[int] = set()  # those of them whose changes can't be read
         self.obstacles: list[Problem] = []
 
@@ -56,21 +61,45 @@ class Tracker:
         self.due.add(oid)
         self.muted.add(oid)
 
-    def send_due(self, snapshot: Snapshot, writer: Writer, pause: Pause) -> bool:
-        """Bring the tables to a snapshot's place. False, with nothing sent, if a migration spoiled it."""
+    def send_due(
+        self, snapshot: Snapshot, writer: Writer, pause: Pause, hold: Callable[[dict[int, Table]], None]
+    ) -> bool:
+        """Bring the tables to a snapshot's place. False, with nothing sent, if a migration spoiled it.
+
+        Now and then, `hold` is given the tables that a later run could go on from.
+        """
         survey = self.survey(snapshot.db)
         # One that was not yet published then must wait for the next review.
         survey.tables = {oid: table for oid, table in survey.tables.items() if table.storage.membership}
         self._compare(survey)
         due = [table for oid, table in survey.tables.items() if oid in self.due]
+        if not self._unfinished.items() <= {table.oid: table.name for table in due}.items():
+            raise Gap("a table whose snapshot was unfinished has gone")
         if not snapshot.lock(due) or not is_intact(due, self.survey()):
             return False
-        for table in due:
-            fitted = table.widened_like(self.tables.get(table.oid, table))
-            self.tables[table.oid] = snapshot.send(fitted, writer, pause, self._options.report)
-        self.tables = {oid: self.tables[oid] for oid in survey.tables}
-        self.due, self.muted = set(), set()
+        whole = {oid: self.tables[oid] for oid in survey.tables.keys() - self.due}
+        pace = Pace(self._options.max_rate, pause)
+        copying: Copying[Table] = Copying(
+            writer, pause, self._options.report, pace, lambda part: hold(whole | {part.oid: part})
+        )
+        for table in sorted(due, key=lambda table: table.oid not in self._unfinished):
+            if pace.calls_for_hold():
+                hold(dict(whole))
+            whole[table.oid] = snapshot.send(self._to_send(table, survey), survey.key_casts(table), copying)
+        self.tables = {oid: whole[oid] for oid in survey.tables}
+        self.due, self.muted, self._unfinished = set(), set(), {}
         return True
+
+    def _to_send(self, table: Table, survey: Survey) -> Table:
+        """With the types that it has needed, and the rows that it has copied, if they still stand."""
+        old = self.tables.get(table.oid, table)
+        goes_on = (
+            old.copied
+            and old.copied.casts == survey.key_casts(table)
+            and table.oid not in self.muted
+            and survey.continues(old)
+        )
+        return replace(table.widened_like(old), copied=old.copied if goes_on else None)
 
     def _compare(self, survey: Survey) -> None:
         for oid, table in survey.tables.items():

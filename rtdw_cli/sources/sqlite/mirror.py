@@ -21,6 +21,7 @@ class Remembered(msgspec.Struct):
     digest: str  # of its definition and where it is stored
     types: dict[str, str]  # UNKNOWN until a column has held a value
     keyed: bool
+    copied: int | None = None
 
 
 class Mirror:
@@ -35,6 +36,7 @@ class Mirror:
         self.reset()
         self.in_step = False  # the warehouse has what the log's next entries build on
         self.needs_snapshot = True
+        self.copied: int | None = None  # the last key that an unfinished snapshot has sent
 
     def reset(self) -> None:
         """Let the next values decide types and key afresh."""
@@ -45,9 +47,10 @@ class Mirror:
         if known.number == self.number and list(known.types) == self.columns:
             self._types, self._keyed = dict(known.types), known.keyed
             self.in_step, self.needs_snapshot = True, known.digest != self.digest
+            self.copied = known.copied
 
     def remembered(self) -> Remembered:
-        return Remembered(self.number, self.digest, dict(self._types), self._keyed)
+        return Remembered(self.number, self.digest, dict(self._types), self._keyed, self.copied)
 
     def schema(self) -> Schema:
         key = tuple(map(escape, self.table.key)) if self._keyed else ()

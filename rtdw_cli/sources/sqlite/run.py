@@ -8,8 +8,9 @@ from contextlib import nullcontext
 import msgspec
 import numpy as np
 
-from rtdw_cli.errors import Failure
+from rtdw_cli.errors import Failure, TryAgain
 from rtdw_cli.sources.handshake import Handshake
+from rtdw_cli.sources.holding import DISCARDED, Holder
 from rtdw_cli.sources.selection import matching_tables
 from rtdw_cli.sources.source import CaptureOptions, Problem, pause
 from rtdw_cli.sources.sqlite import changelog, readers, triggers
@@ -22,7 +23,7 @@ from rtdw_cli.sources.sqlite.sender import Sender, Stamp, Views
 from rtdw_cli.sources.sqlite.survey import State, Survey, take_survey, verify_selection
 from rtdw_cli.sources.sqlite.tables import table_names
 from rtdw_cli.stream.arrays import Indices
-from rtdw_cli.stream.events import Commit
+from rtdw_cli.stream.events import Commit, Hold
 from rtdw_cli.stream.spelling import instant
 from rtdw_cli.stream.writer import Writer
 
@@ -56,7 +57,9 @@ def missing_triggers(database: Database, survey: Survey) -> Problem:
 class Run:
     def __init__(self, database: Database, handshake: Handshake, options: CaptureOptions, writer: Writer):
         self._database, self._handshake, self._options, self._writer = database, handshake, options, writer
-        self._sender = Sender(writer, options.report)
+        self._sender = Sender(writer, options.report, options.max_rate, self._hold)
+        self._holder = Holder(writer, handshake, options, "sqlite")
+        self._unfinished: set[str] = set()  # the tables whose snapshot an earlier run began
         self._keeper = Keeper(handshake, options.warehouse)
         stored = handshake.stored()
         self._stored_state = msgspec.convert(stored.state or {}, State)
@@ -65,7 +68,9 @@ class Run:
         with database.reading() as view:
             verify_selection(view, options.selection)
             self._survey = take_survey(view, options.selection)
-            if changelog.holds(view, self._sent):
+            if held := self._resume_hold(view):
+                self._sent = Position.parse(held.position)
+            elif changelog.holds(view, self._sent):
                 self._survey.resume(self._stored_state)
             elif stored.position is None or options.resync == ():
                 self._sent = None
@@ -82,11 +87,13 @@ class Run:
                 self._events.configure(view, self._survey, options.templates or {})
                 if self._events.missing_triggers(self._survey) and not options.install_triggers:
                     raise Failure(*missing_triggers(database, self._survey))
-        if options.resync is not None:
+        if options.resync is not None and not held:
             mirrors = self._survey.mirrors
             for name in matching_tables("--resync", options.resync, mirrors) if options.resync else mirrors:
                 mirrors[name].needs_snapshot = True
         writer.control(handshake.open_line(stored.position))
+        if held:
+            self._holder.resume(held)
         self._events.declare()
 
     def catch_up(self) -> None:
@@ -114,6 +121,25 @@ class Run:
                 self._keeper.prune(self._database, patience=0, seconds=_PRUNING_SECONDS)
             pause(self._writer, _POLL_SECONDS if now - changed < _IDLE_AFTER_SECONDS else _IDLE_POLL_SECONDS)
 
+    def _resume_hold(self, view: sqlite3.Connection) -> Hold | None:
+        """Take up an unfinished snapshot, if its tables and the changes since are still there."""
+        if not (held := self._holder.held()):
+            return None
+        state = msgspec.convert(held.state, State)
+        begun = {name for name, table in state.tables.items() if table.copied is not None}
+        if not (
+            changelog.holds(view, Position.parse(held.position)) and begun <= self._survey.mirrors.keys()
+        ):
+            self._options.warn(DISCARDED)
+            return None
+        self._survey.resume(state)
+        self._unfinished = begun
+        return held
+
+    def _hold(self) -> None:
+        if not self._events.state().templates:  # their events are sent only at the end of a round
+            self._holder.hold(str(self._sent), msgspec.to_builtins(self._survey.state()))
+
     def _round(self, heartbeat: bool) -> None:
         start = self._sent
         while not self._try_round():
@@ -138,8 +164,11 @@ class Run:
             if (end := self._end_if_ready(view)) is None:
                 return False
             self._send_changes(lambda: nullcontext(view), end, self._evictions(view, end))
-            for mirror in self._unsent_tables():
+            for turn, mirror in enumerate(self._unsent_tables()):
+                if turn:
+                    self._sender.hold_if_due()
                 self._send_table(view, mirror, end)
+            self._unfinished = set()
         return True
 
     def _end_if_ready(self, view: sqlite3.Connection) -> Position | None:
@@ -154,6 +183,8 @@ class Run:
         state = self._survey.state()
         self._survey = take_survey(view, self._options.selection)
         self._survey.resume(state)
+        if not self._unfinished <= self._survey.mirrors.keys():
+            raise TryAgain("a table whose snapshot was unfinished has gone.", "Run the same line again.")
 
     def _repair(self) -> None:
         """Install triggers if that is asked for, or if a loader is following the database already."""
@@ -197,7 +228,11 @@ class Run:
         return self._stamp
 
     def _unsent_tables(self) -> list[Mirror]:
-        return [each for each in self._survey.mirrors.values() if each.needs_snapshot or not each.in_step]
+        mirrors = self._survey.mirrors.values()
+        unsent = (
+            each for each in mirrors if each.needs_snapshot or not each.in_step or each.copied is not None
+        )
+        return sorted(unsent, key=lambda each: each.table.name not in self._unfinished)
 
     def _send_table(self, view: sqlite3.Connection, mirror: Mirror, end: Position) -> None:
         try:
@@ -228,6 +263,7 @@ class Run:
             )
         )
         self._stored_state, self._stamp = state, None
+        self._holder.committed()
 
     def _warn_of_virtual_tables(self, view: sqlite3.Connection) -> None:
         if names := list(filter(self._options.selection.has_table, table_names(view, "virtual"))):

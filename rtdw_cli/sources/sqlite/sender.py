@@ -11,6 +11,9 @@ import pyarrow as pa
 
 from rtdw_cli.errors import Failure
 from rtdw_cli.progress import Report
+from rtdw_cli.sources.holding import within_copied
+from rtdw_cli.sources.pacing import Pace
+from rtdw_cli.sources.source import pause
 from rtdw_cli.sources.sqlite import changelog
 from rtdw_cli.sources.sqlite.changelog import CONFLICT, KINDS, LOG
 from rtdw_cli.sources.sqlite.database import quote
@@ -19,6 +22,7 @@ from rtdw_cli.sources.sqlite.mirror import Mirror
 from rtdw_cli.sources.sqlite.packing import Columns, read_columns
 from rtdw_cli.stream.arrays import INSTANT, Indices, groups
 from rtdw_cli.stream.events import DELETE, INSERT, UPDATE, Batch, Rows, Schema, Truncate
+from rtdw_cli.stream.shape import escape
 from rtdw_cli.stream.spelling import instant
 from rtdw_cli.stream.writer import Writer
 
@@ -44,19 +48,27 @@ class _Entries(NamedTuple):
 
 
 class Sender:
-    def __init__(self, writer: Writer, report: Report) -> None:
-        self._writer, self._report = writer, report
+    def __init__(
+        self, writer: Writer, report: Report, max_rate: int | None, hold: Callable[[], None]
+    ) -> None:
+        self._writer, self._report, self._hold = writer, report, hold
+        self._pace = Pace(max_rate, partial(pause, writer))
         self._declared: dict[str, Schema] = {}
 
     def snapshot(self, view: sqlite3.Connection, mirror: Mirror, stamp: Stamp) -> None:
-        """Send a whole table, starting over if a late value changes how the earlier ones are spelled."""
+        """Send a table or its rest, starting over if a late value changes how earlier ones are spelled."""
         [(total,)] = view.execute(f"SELECT count(*) FROM {quote(mirror.table.name)}")
         if mirror.needs_snapshot:
             mirror.reset()
+            mirror.in_step = mirror.needs_snapshot = False
         while not despite_bad_text(view, partial(self._copy, view, mirror, stamp, total)):
             pass
-        mirror.in_step, mirror.needs_snapshot = True, False
+        mirror.copied = None
         self._report(mirror.table.name, total, total)
+
+    def hold_if_due(self) -> None:
+        if self._pace.calls_for_hold():
+            self._hold()
 
     def changes(
         self, views: Views, mirrors: Iterable[Mirror], after: int, last: int, evicted: Indices, stamp: Stamp
@@ -81,22 +93,29 @@ class Sender:
                 self._report("changes", start - after, last - after)
 
     def _copy(self, view: sqlite3.Connection, mirror: Mirror, stamp: Stamp, total: int) -> bool:
-        name, done = mirror.table.name, 0
+        name, done, key = mirror.table.name, 0, _rowid_key(view, mirror)
+        has_begun = mirror.in_step and mirror.copied is not None
         query = f"SELECT {', '.join(map(quote, mirror.columns))} FROM {quote(name)}"
+        if key:
+            query += f" WHERE {quote(key)} > {mirror.copied}" * has_begun + f" ORDER BY {quote(key)}"
         with closing(view.execute(query)) as cursor:
-            while len(chunk := Chunk(cursor)) or not done:
+            while len(chunk := Chunk(cursor)) or not has_begun:
                 values = mirror.convert(chunk.columns())
-                if done and not mirror.in_step:
+                if has_begun and not mirror.in_step:
                     return False
                 mirror.in_step = True
-                self._declare(mirror, again=not done)
-                if not done:
+                self._declare(mirror, again=not has_begun)
+                if not has_begun:
                     self._writer.control(Truncate(name, stamp.tx, instant(stamp.microseconds)))
-                if not len(chunk):
-                    break
-                self._writer.rows(_rows(mirror, values, INSERT, np.arange(len(chunk)), stamp))
-                done += len(chunk)
-                self._report(name, done, total)
+                    has_begun, mirror.copied = True, None
+                for piece in self._pace.pieces(len(chunk), chunk.size):
+                    lines = np.arange(piece.start, piece.stop)
+                    self._writer.rows(_rows(mirror, values[piece], INSERT, lines, stamp))
+                    done += len(lines)
+                    self._report(name, done, total)
+                    if key:
+                        mirror.copied = values[escape(key)][piece.stop - 1].as_py()
+                        self.hold_if_due()
         return True
 
     def _send_entries(self, found: list[_Entries], stamp: Stamp) -> None:
@@ -108,7 +127,13 @@ class Sender:
             if entries.mirror.in_step:
                 self._declare(entries.mirror)
         self._writer.batch(
-            Batch([each for each, entries in zip(rows, found, strict=True) if entries.mirror.in_step])
+            Batch(
+                [
+                    part
+                    for each, entries in zip(rows, found, strict=True)
+                    for part in _wanted(entries.mirror, each)
+                ]
+            )
         )
 
     def _declare(self, mirror: Mirror, again: bool = False) -> None:
@@ -116,6 +141,25 @@ class Sender:
         if again or self._declared.get(mirror.table.name) != schema:
             self._declared[mirror.table.name] = schema
             self._writer.control(schema)
+
+
+def _rowid_key(view: sqlite3.Connection, mirror: Mirror) -> str | None:
+    """An INTEGER PRIMARY KEY, the one kind of key that needs no index, and holds nothing but integers."""
+    indexed = "SELECT 1 FROM pragma_index_list(?) WHERE origin = 'pk'"
+    if mirror.table.key and not view.execute(indexed, [mirror.table.name]).fetchall():
+        return mirror.table.key[0]
+    return None
+
+
+def _wanted(mirror: Mirror, rows: Rows) -> list[Rows]:
+    if not mirror.in_step:
+        return []
+    if mirror.copied is None:
+        return [rows]
+    key = escape(mirror.table.key[0])
+    new = rows.values[key].to_numpy()
+    old = new if rows.before is None else rows.before.field(key).to_numpy()
+    return within_copied(rows, new <= mirror.copied, old <= mirror.copied)
 
 
 def _read_span(
