@@ -29,7 +29,7 @@ SourceArgument = Annotated[
     typer.Argument(
         metavar="SOURCE",
         help="postgres://USER@HOST/DATABASE, mysql://USER@HOST/DATABASE, sqlite:///ABSOLUTE/PATH, "
-        "a file, a glob, a folder or -.",
+        "rtdw:///ABSOLUTE/PATH, a file, a glob, a folder or -.",
     ),
 ]
 FollowOption = Annotated[bool, typer.Option("--follow", "-f", help="Keep sending changes as they happen.")]
@@ -62,6 +62,13 @@ RateOption = Annotated[
     int | None,
     typer.Option(min=1, metavar="ROWS", help="Read a snapshot at no more than this many rows a second."),
 ]
+AfterOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="POSITION",
+        help="For a warehouse on another host: what rtdw-status --position prints, or - for stdin.",
+    ),
+]
 DropOption = Annotated[bool, typer.Option("--drop", help="Remove what capture has put in the source.")]
 
 
@@ -92,6 +99,7 @@ def capture(
     resync: ResyncOption = None,
     max_rate: RateOption = None,
     drop: DropOption = False,
+    after: AfterOption = None,
     verify: verifying.VerifyOption = False,
     rules: verifying.RulesOption = None,
     lookup: verifying.LookupOption = None,
@@ -130,6 +138,8 @@ def capture(
       rtdw-capture mysql://db/shop --poll updated_at -f | rtdw-load
       rtdw-capture postgres://db/shop --max-rate 20000 | rtdw-load
       rtdw-capture postgres://db/shop --drop
+      rtdw-capture rtdw:///srv/branch/warehouse -f | rtdw-load
+      rtdw-status --position shop | ssh db rtdw-capture postgres:///shop --after - | rtdw-load
       rtdw-capture /var/log/app.log -f | rtdw-load
       rtdw-capture 'drop/orders-*.csv' --table orders --key id | rtdw-load
     """
@@ -150,6 +160,12 @@ def capture(
         options = CaptureOptions(
             warehouse, name, follow, selection, names(resync), install_triggers, report, warn=say, files=files
         )
+        if after is not None:
+            from rtdw_cli.sources.remote import Remote
+
+            if verify:
+                raise UsageError("--verify reads the warehouse itself, so it takes no --after.")
+            options = replace(options, after=Remote(after, address, name))
         if template and not drop:
             from rtdw_cli.sources.templates import read_templates
 

@@ -13,6 +13,7 @@ from rtdw_cli.errors import UsageError
 
 if TYPE_CHECKING:
     from rtdw_cli.serving.status import Status
+    from rtdw_cli.warehouse.folder import Warehouse
 
     Look = Callable[[], tuple[Status, list[str]]]  # the status now, and its problems
 
@@ -57,6 +58,12 @@ def status(
             help="Of the sources, only this one, which must exist. May be repeated.",
         ),
     ] = None,
+    position: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Print only this source's position, for rtdw-capture --after."
+        ),
+    ] = None,
     format_: Annotated[
         Format | None, typer.Option("--format", help="Default: table on a terminal, else ndjson.")
     ] = None,
@@ -72,6 +79,7 @@ def status(
       rtdw-status -f
       rtdw-status --check --max-lag 5m
       rtdw-status | jq 'select(.kind == "source") | .lag_seconds'
+      rtdw-status --position shop | ssh db rtdw-capture postgres:///shop --after - | rtdw-load
       rtdw-status --format prometheus > rtdw.tmp && mv rtdw.tmp rtdw.prom
     """
     from rtdw_cli.commands.tables import printable
@@ -80,6 +88,8 @@ def status(
     from rtdw_cli.serving.status import Monitor
     from rtdw_cli.warehouse.folder import Warehouse
 
+    if position is not None and (check or format_ or not position):
+        raise UsageError("--position takes a source's name, and neither --check nor --format.")
     if check and (follow or format_):
         raise UsageError("--check prints its problems once, so it takes neither -f nor --format.")
     format_ = format_ or (Format.table if sys.stdout.isatty() else Format.ndjson)
@@ -94,6 +104,9 @@ def status(
     )
     limits = health.Limits(lag, cursor_lag, max_held * 1_000_000, tuple(sources or ()))
     with Warehouse.open(warehouse) as opened:
+        if position is not None:
+            _write_position(opened, position, seconds if follow else None)
+            return
         monitor = Monitor(opened, limits.sources)
 
         def look() -> "tuple[Status, list[str]]":
@@ -147,3 +160,14 @@ def _write_live(look: "Look", seconds: float) -> None:
         rates.add(now)
         print(as_ndjson(now, problems, rates.latest), end="", flush=True)
         time.sleep(seconds)
+
+
+def _write_position(warehouse: "Warehouse", source: str, interval: float | None) -> None:
+    from rtdw_cli.warehouse.receipts import Receipt
+
+    while True:
+        sys.stdout.write(f"{Receipt.of(warehouse, source)}\n")
+        sys.stdout.flush()
+        if interval is None:
+            return
+        time.sleep(interval)

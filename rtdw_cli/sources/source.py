@@ -16,6 +16,7 @@ from rtdw_cli.sources.selection import Selection
 from rtdw_cli.stream.formats import FormatOptions
 
 if TYPE_CHECKING:
+    from rtdw_cli.sources.remote import Remote
     from rtdw_cli.sources.templates import Templates
     from rtdw_cli.stream.writer import Writer
 
@@ -25,6 +26,7 @@ _SOURCES = {
     "mysql": ("rtdw_cli.sources.mysql", "MysqlSource"),
     "postgres": ("rtdw_cli.sources.postgres", "PostgresSource"),
     "postgresql": ("rtdw_cli.sources.postgres", "PostgresSource"),
+    "rtdw": ("rtdw_cli.sources.warehouse", "WarehouseSource"),
     "sqlite": ("rtdw_cli.sources.sqlite", "SqliteSource"),
 }
 _FILES = ("rtdw_cli.sources.files", "FileSource")  # for an address that is no URL
@@ -64,6 +66,7 @@ class CaptureOptions:
     install_triggers: bool = False
     report: Report = unreported
     warn: Warn = _silent
+    after: "Remote | None" = None  # stands in for the warehouse's folder
     files: FileOptions = field(default_factory=FileOptions)
     polling: Polling | None = None
     max_rate: int | None = None  # of a snapshot, in rows a second
@@ -96,7 +99,7 @@ def open_source(address: str, options: CaptureOptions) -> Source:
         raise UsageError(
             "SOURCE is not an address that rtdw knows.",
             "Give postgres://USER@HOST/DATABASE, mysql://USER@HOST/DATABASE, sqlite:///ABSOLUTE/PATH, "
-            "or the path of a file.",
+            "rtdw:///ABSOLUTE/PATH, or the path of a file.",
         )
     if is_url and options.files != FileOptions():
         raise UsageError(

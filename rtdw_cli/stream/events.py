@@ -141,6 +141,7 @@ class Batch:
     commits: list[Commit] = field(default_factory=list)
     commit_lines: Indices = field(default_factory=lambda: np.empty(0, np.int64))
     rejects: dict[int, Reject] = field(default_factory=dict)
+    continues: bool = False  # of plain input: more of its transaction follows, so it must not be stored alone
 
     def split(self, line: int) -> tuple["Batch", "Batch"]:
         """What comes before a line, and what comes from it on."""

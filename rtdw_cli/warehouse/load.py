@@ -14,6 +14,7 @@ import pyarrow as pa
 from rtdw_cli.errors import BadData, Failure, UsageError
 from rtdw_cli.stream import values
 from rtdw_cli.stream.events import Batch, Declared, Event, Hold, Open, Pause, Reject, Resume, Truncate, marked
+from rtdw_cli.stream.formats.envelopes import VERSIONS_TABLE
 from rtdw_cli.stream.reader import cut_short
 from rtdw_cli.stream.shape import Shape
 from rtdw_cli.warehouse import holds, rejects
@@ -84,8 +85,19 @@ class Loader:
 
     def finish(self) -> Outcome:
         self._commit()
+        if self._warehouse.catalog.table(self._prefix + VERSIONS_TABLE):
+            self._delete_outdated()
         self._folder.finish()
         return self.outcome
+
+    def _delete_outdated(self) -> None:
+        from rtdw_cli.warehouse.versions import outdated_rows  # it needs DuckDB, which few loads do
+
+        pending = Pending(self._warehouse.new_file)
+        for rows in outdated_rows(self._warehouse, self._prefix):
+            pending.add(rows, np.zeros(len(rows), np.int64), np.full(len(rows), pending.began))
+        if pending.tables:
+            self._folder.committed(self._committer.commit(pending, 1, lambda seq: None))
 
     def _start_afresh(self) -> None:
         self.pending = Pending(self._warehouse.new_file)
@@ -100,7 +112,8 @@ class Loader:
         return self._has_commit_line if self._sources.open else bool(self.pending.tables)
 
     def _is_due(self, event: Event) -> bool:
-        is_late = isinstance(event, Batch) and time.monotonic() - self._since > _LONGEST_DELAY
+        may_end = isinstance(event, Batch) and not event.continues
+        is_late = may_end and time.monotonic() - self._since > _LONGEST_DELAY
         return self._is_whole and (isinstance(event, Pause) or is_late)
 
     def _take(self, event: Event) -> None:
@@ -300,3 +313,5 @@ class Loader:
             self._on_reject(reject)
         self.outcome.changes += counted.changes
         self.outcome.rejected += counted.rejected
+        if self._prefix + VERSIONS_TABLE in pending.tables:
+            self._delete_outdated()

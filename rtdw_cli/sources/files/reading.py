@@ -84,7 +84,7 @@ class Reading:
             return True
         self._is_waiting = has_lines
         if not follow and last.data.strip() and (has_lines or self._age() > _ABANDONED):
-            what = "a quote is still open" if has_lines else "the last line is unfinished"
+            what = decoder.unfinished if has_lines else "the last line is unfinished"
             self._options.warn(f"{self._source.name}:{last.line}: {what}; it waits for the rest.")
         return False
 

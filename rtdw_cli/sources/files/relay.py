@@ -10,6 +10,7 @@ from rtdw_cli.sources.selection import Selection
 from rtdw_cli.stream.arrays import Indices
 from rtdw_cli.stream.events import Batch, Declared, Event, Reject, Rows, Truncate
 from rtdw_cli.stream.formats.decoder import SpelledRows
+from rtdw_cli.stream.formats.envelopes import VERSIONS_TABLE
 from rtdw_cli.stream.writer import Writer, in_order, row_lines, schema_line
 
 
@@ -34,7 +35,7 @@ class Relay:
                 self.lines_sent += 1
 
     def _wants(self, table: str | None) -> bool:
-        return table is None or self._selection.has_table(table)
+        return table in (None, VERSIONS_TABLE) or self._selection.has_table(table or "")
 
     def _batch(self, batch: Batch) -> None:
         parts = [self._lines_of(rows) for rows in batch.rows if len(rows) and self._wants(rows.table)]

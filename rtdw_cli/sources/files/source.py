@@ -37,7 +37,7 @@ class FileSource:
             ":".join(filter(None, ["stdin", options.files.table])) if self._is_pipe else self._listing.path
         )
         follows = options.follow and not self._is_pipe
-        self._handshake = Handshake(options.warehouse, options.name or usual, follows)
+        self._handshake = Handshake(options.warehouse, options.name or usual, follows, options.after)
 
     def capture(self, writer: Writer) -> None:
         options = self._options

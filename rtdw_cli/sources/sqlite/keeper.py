@@ -3,7 +3,6 @@
 import math
 import sqlite3
 import time
-from pathlib import Path
 
 from rtdw_cli.sources.handshake import Handshake
 from rtdw_cli.sources.sqlite import changelog, readers
@@ -20,8 +19,8 @@ _OVERDUE_SECONDS = 5
 class Keeper:
     """It writes only on behalf of a loader, so that looking at the stream leaves nothing behind."""
 
-    def __init__(self, handshake: Handshake, folder: Path) -> None:
-        self._handshake, self._folder = handshake, folder
+    def __init__(self, handshake: Handshake) -> None:
+        self._handshake = handshake
         self._is_enrolled = False
         self._first_needed: int | None = None
         self._released: Position | None = None
@@ -61,7 +60,7 @@ class Keeper:
                     raise
 
     def _reader(self, needs: int = 0) -> Reader:
-        return Reader.here(self._handshake.warehouse_id, self._handshake.source, self._folder, needs)
+        return Reader.of(self._handshake, needs)
 
     def _backlog(self, view: sqlite3.Connection, stored: Position) -> int:
         """How many entries could go, or at least be recorded as no longer needed here."""

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from rtdw_cli.sources.handshake import Handshake
 from rtdw_cli.sources.sqlite import changelog
 from rtdw_cli.sources.sqlite.database import Database
 from rtdw_cli.sources.sqlite.tables import OWN_PREFIX
@@ -22,8 +23,8 @@ class Reader(NamedTuple):
     needs: int = 0  # the first entry that it still needs
 
     @classmethod
-    def here(cls, warehouse_id: str | None, source: str, folder: Path, needs: int = 0) -> "Reader":
-        return cls(warehouse_id, source, socket.gethostname(), str(folder.resolve()), needs)
+    def of(cls, handshake: Handshake, needs: int = 0) -> "Reader":
+        return cls(handshake.warehouse_id, handshake.source, handshake.host, str(handshake.folder), needs)
 
     def takes_over(self, other: "Reader") -> bool:
         """Whether the other is this one, or the warehouse that was in this folder before."""

@@ -29,7 +29,8 @@ class SqliteSource:
     def __init__(self, address: str, options: CaptureOptions) -> None:
         self._path = path_of(address)
         self._options = options
-        self._handshake = Handshake(options.warehouse, options.name or self._path.stem, options.follow)
+        name = options.name or self._path.stem
+        self._handshake = Handshake(options.warehouse, name, options.follow, options.after)
 
     def capture(self, writer: Writer) -> None:
         with self._open(math.inf if self._options.follow else PATIENCE_SECONDS) as database:
@@ -81,7 +82,7 @@ class SqliteSource:
                 self._options.warn(*self._held_by(reader, "so the triggers stay"))
 
     def _reader(self) -> Reader:
-        return Reader.here(self._handshake.warehouse_id, self._handshake.source, self._options.warehouse)
+        return Reader.of(self._handshake)
 
     def _held_by(self, reader: Reader, remark: str) -> Problem:
         command = ["rtdw-capture", f"sqlite://{self._path}", "--drop", "-w", reader.folder]

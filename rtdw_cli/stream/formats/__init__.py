@@ -18,6 +18,11 @@ FORMATS = {
     "csv": ("rtdw_cli.stream.formats.delimited", "Csv"),
     "tsv": ("rtdw_cli.stream.formats.delimited", "Tsv"),
     "parquet": ("rtdw_cli.stream.formats.parquet", "Parquet"),
+    "debezium": ("rtdw_cli.stream.formats.envelopes.debezium", "Debezium"),
+    "maxwell": ("rtdw_cli.stream.formats.envelopes.maxwell", "Maxwell"),
+    "canal": ("rtdw_cli.stream.formats.envelopes.canal", "Canal"),
+    "wal2json": ("rtdw_cli.stream.formats.envelopes.wal2json", "Wal2json"),
+    "singer": ("rtdw_cli.stream.formats.envelopes.singer", "Singer"),
 }
 _BY_SUFFIX = {".ndjson": "ndjson", ".jsonl": "ndjson", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _WORKBOOKS = (".xlsx", ".xls", ".ods")
