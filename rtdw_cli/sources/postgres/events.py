@@ -53,10 +53,12 @@ _Heading = tuple[str, tuple[str, ...], tuple[int, ...]]  # an event, its columns
 
 
 class Events:
-    def __init__(self, db: Connection, tracker: Tracker, output: Output, options: CaptureOptions) -> None:
+    def __init__(
+        self, db: Connection, tracker: Tracker, output: Output, options: CaptureOptions, state: State | None
+    ) -> None:
         self._db, self._tracker, self._options = db, tracker, options
         self.tables = EventTables(
-            output.state.events if output.state else {}, output.handshake, output.writer
+            state.events if state else {}, output.handshake, output.writer
         )
         self._money_scale: int = value(db, "SELECT scale(0::money::numeric)")
         self._untriggered: set[str] = set()

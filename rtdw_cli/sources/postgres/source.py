@@ -146,7 +146,7 @@ class PostgresSource:
             publication = provisional.enter_context(slots.provisional_publication(self._server))
             link = provisional.enter_context(self._server.connect(replication=True))
             tracker = Tracker(db, self._options, publication, {}, output.is_loaded)
-            events = Events(db, tracker, output, self._options)
+            events = Events(db, tracker, output, self._options, output.state)
             events.install(templates or [])
             temporary = slots.temporary_name()
 
@@ -226,7 +226,7 @@ class PostgresSource:
             if state.selection != self._selection:
                 output.await_loader()  # only then may tables leave the publication
             state = replace(state, selection=self._selection)
-            events = Events(db, tracker, output, self._options)
+            events = Events(db, tracker, output, self._options, state)
             if templates is not None:
                 events.install(templates)
             follower = Follower(self._server, db, log, slot, tracker, output, state, events)
