@@ -27,3 +27,20 @@ def test_blobs_and_text_keep_the_spelling_that_was_sent(rtdw):
         ("/wA=", "/wA=", "FF00"),
         ("x", "QQ==", "41"),
     ]
+
+
+def test_items_and_coarse_types_are_never_rounded(rtdw):
+    cases = {
+        "int[][]": ([[1], [], None], [[1.5]]),
+        "decimal(5,2)[]": (["1.50"], [1.555]),
+        "struct(a int, b date[])": ({"a": 1, "b": ["2027-01-02"]}, {"a": 1, "b": ["2027-01-02T09:00:00"]}),
+        "map(text, int)": ({"a": 1}, {"a": 1.5}),
+        "timestamp_s": ("2027-01-02T09:00:00", "2027-01-02T09:00:00.7"),
+        "timestamp_ms": ("2027-01-02T09:00:00.123", "2027-01-02T09:00:00+02:00"),
+        "bignum": ("15", "1.5"),
+    }
+    schema = {"_op": "schema", "columns": {type_: type_ for type_ in cases}}
+    rows = [{"exact": not end, type_: pair[end]} for type_, pair in cases.items() for end in (0, 1)]
+    rtdw.load([schema, *rows], "--table", "t", status=65)
+    sql = "select exact, count(*) from t group by 1; select count(*) from rejects"
+    assert rtdw.rows(sql) == [(True, len(cases)), (len(cases),)]

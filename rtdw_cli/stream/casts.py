@@ -16,6 +16,28 @@ def connection() -> "duckdb.DuckDBPyConnection":
     return opened.execute("SET GLOBAL TimeZone = 'UTC'")
 
 
+@cache
+def items(type_: str) -> list[tuple[str, str]]:
+    """For each part of a nested type: SQL for the texts that the JSON `x` has there, and their type."""
+    from rtdw_cli.stream.types import canonical
+
+    parsed = connection().sqltype(type_)
+    members = "x::JSON::MAP(VARCHAR, VARCHAR)"
+    if parsed.id in ("list", "array"):
+        listings = ["x::JSON::VARCHAR[]"]
+    elif parsed.id == "map":
+        listings = [f"map_keys({members})", f"map_values({members})"]
+    elif parsed.id == "struct":
+        names = (name.replace("'", "''") for name, _ in parsed.children)
+        listings = [f"[({members})['{name}']]" for name in names]
+    else:
+        listings = []
+    return [
+        (listing, canonical(str(child)))
+        for listing, (_, child) in zip(listings, parsed.children, strict=False)
+    ]
+
+
 def evaluate(expression: str, values: "pa.Array") -> "pa.Array":
     """An SQL expression of `x`, for each of the values."""
     import pyarrow as pa

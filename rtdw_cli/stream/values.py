@@ -20,7 +20,13 @@ _SPELLINGS = {
     "date": rf"{_DAY}(?:[Tt ]00:00:00(?:\.0+)?)?|-?(?i:infinity)",
     "timestamp": rf"{_DAY}(?:[Tt ]{CLOCK}[Zz]?)?|-?(?i:infinity)",
     "timestamptz": rf"{_DAY}(?:[Tt ]{CLOCK}{ZONE}?)?|-?(?i:infinity)",
+    **{
+        f"timestamp_{unit}": rf"{_DAY}(?:[Tt ][\d:]+(?:\.\d{{0,{digits}}}0*)?[Zz]?)?|-?(?i:infinity)"
+        for unit, digits in (("s", 0), ("ms", 3), ("ns", 9))
+    },
     "time": CLOCK,
+    "timetz": f"{CLOCK}{ZONE}?",
+    "bignum": r"[+-]?\d+",
     "hugeint": r"[+-]?\d+",
     "uhugeint": r"\+?\d+",
 }
@@ -51,8 +57,23 @@ def parse(text: pa.Array, type_: str) -> pa.Array:
     if type_ == "uuid" and matching(text, _UUID).sum() + text.null_count == len(text):
         return text
     if types.is_nested(type_):
-        return casts.evaluate(f"CASE WHEN TRY(x::JSON::{type_}) IS NOT NULL THEN x END", text)
+        return _nested(text, type_)
     return _by_duckdb(text, type_)
+
+
+def _nested(text: pa.Array, type_: str) -> pa.Array:
+    """DuckDB's cast checks the structure, but it would round the items, so each is parsed as well."""
+    text = casts.evaluate(f"CASE WHEN TRY(x::JSON::{type_}) IS NOT NULL THEN x END", text)
+    kept = np.ones(len(text), np.bool_)
+    for listing, item_type in casts.items(type_):
+        if item_type not in (types.TEXT, "json", "blob"):
+            lists = casts.evaluate(listing, text)
+            items = lists.flatten()
+            lost = mask(items.is_valid()) & mask(parse(items, item_type).is_null())
+            if item_type == "boolean":
+                lost &= ~matching(items, "[tf]")  # as PostgreSQL's arrays have them
+            kept[pc.list_parent_indices(lists).to_numpy()[lost]] = False
+    return only(text, kept)
 
 
 def _by_duckdb(text: pa.Array, type_: str) -> pa.Array:
