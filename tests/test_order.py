@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import signal
@@ -9,6 +10,9 @@ from itertools import count
 
 import pytest
 
+from rtdw_cli.flow.order.keys import parse_keys
+from rtdw_cli.sources.clock import clock_offset
+from rtdw_cli.stream.routing import route
 from rtdw_cli.warehouse.catalog import Catalog
 from tests.sqlite_app import App
 from tests.toolkit import eventually, ndjson, parse
@@ -265,6 +269,23 @@ def test_each_source_exactly_once_through_kills(rtdw):
     pairs = """SELECT c.id, c._seq < o._seq
         FROM history.customers c FULL JOIN history.orders o ON customer_id = c.id"""
     assert sorted(rtdw.rows(pairs)) == [(id_, True) for id_ in range(1, done + 1)]
+
+
+@pytest.mark.parametrize(("ahead", "shown"), [(0, "+0ms"), (-0.25, "-250ms"), (90, "+1m30s")])
+def test_a_clock_offset_is_what_the_round_trip_cannot_explain(rtdw, monkeypatch, ahead, shown):
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: 1000.5)
+        offset = clock_offset(1000, int(1e6 * (ahead + {0: 1000.2, -0.25: 1000, 90: 1000.5}[ahead])))
+    assert offset == ahead
+    rtdw.load(opening("crm") + commit("crm", 1, _gauges={"clock_offset": offset}))
+    assert shown in rtdw.run("status", "--format", "table").stdout
+
+
+@pytest.mark.parametrize("odd", ["1", "-5", "1.5", '"7"', "null", "9" * 18, "9" * 19, '3,"x":{"k":4}'])
+def test_keys_are_read_exactly_by_either_way(odd):
+    lines = [f'{{"_table":"t","_op":"insert","kk":1,"k":{value}}}\n' for value in ("0", "1234567", odd, "80")]
+    keys = parse_keys(route("".join(lines).encode()), "t", ("k",))
+    assert keys.written == [json.loads(line)["k"] for line in lines]
 
 
 def last_seq(rtdw):

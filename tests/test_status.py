@@ -206,7 +206,7 @@ def test_the_live_screen_fits_and_puts_the_busiest_table_first(rtdw, tmux):
     rtdw.load([{"n": 1}], "--table", "zebra")
     lines = screen_with(tmux, r"changes/s *\nzebra .*█").splitlines()
     assert len(lines) == 24 and "commits/s" in lines[0] and "holds back 2 GB" in lines[-1]
-    assert any(re.fullmatch(r"shop +2h\S* +\S+ ago +2 GB +█+", line) for line in lines)
+    assert any(re.fullmatch(r"shop +2h\S* +\S+ ago +2 GB +\+0ms +█+", line) for line in lines)
 
 
 def test_the_live_demo_shows_orders_and_stops_all_that_it_started(rtdw, tmux):

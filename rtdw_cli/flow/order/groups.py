@@ -6,29 +6,17 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import cache
 from typing import IO, Any, NamedTuple
 
 import msgspec
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from rtdw_cli.stream.arrays import mask, offsets_of
+from rtdw_cli.flow.order.keys import Columns, Key, Keys, parse_keys
+from rtdw_cli.stream.arrays import offsets_of
 from rtdw_cli.stream.events import Commit, Open
 from rtdw_cli.stream.routing import Routed, route
-from rtdw_cli.stream.scanner import Scanner
 
-Columns = tuple[str, ...]
-SEPARATOR = "\x1f"  # between the parts of a composite key
 MEMORY_BYTES = 16 << 20  # of one group; the rest of it goes to a temporary file
-
-
-class Keys(NamedTuple):
-    """For each of a table's rows in a block."""
-
-    written: list[str | None]  # null for a delete, and where a part is null or absent
-    deletes: list[int]  # which of the rows are
 
 
 class _Stamped(msgspec.Struct):
@@ -41,11 +29,6 @@ def seconds(ts: str | None) -> float | None:
         return None
     moment = datetime.fromisoformat(ts)
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-
-
-@cache
-def _scanner(table: str, columns: Columns) -> Scanner:
-    return Scanner(only=frozenset(columns))
 
 
 class Block:
@@ -80,13 +63,7 @@ class Block:
         if keys := self._keys.get((table, columns)):
             return keys
         routed = self.routed
-        lines = routed.pick(routed.rows[table])
-        found, absent = _scanner(table, columns).scan(lines).columns, pa.nulls(len(lines), pa.string())
-        ops, *parts = (found[name].text if name in found else absent for name in ("_op", *columns))
-        text = pc.binary_join_element_wise(*parts, SEPARATOR) if parts[1:] else parts[0]
-        written, deletes = text.to_numpy(zero_copy_only=False), np.flatnonzero(mask(pc.equal(ops, "delete")))
-        written[deletes] = None
-        keys = Keys(written.tolist(), deletes.tolist())
+        keys = parse_keys(routed, table, columns)
         if self._held:
             self._keys[table, columns] = keys
         return keys
@@ -100,11 +77,13 @@ class Piece(NamedTuple):
     stop: int
     rows: dict[str, tuple[int, int]]  # for each table, a range among its rows in the block
 
-    def keys(self, table: str, columns: Columns) -> set[str]:
+    def keys(self, table: str, columns: Columns) -> set[Key]:
         if table not in self.rows:
             return set()
         first, last = self.rows[table]
-        return set(self.block.keys(table, columns).written[first:last]) - {None}  # type: ignore[return-value]
+        keys = set(self.block.keys(table, columns).written[first:last])
+        keys.discard(None)
+        return keys
 
     def deletes(self, table: str, columns: Columns) -> bool:
         if table not in self.rows:

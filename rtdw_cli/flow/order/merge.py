@@ -190,7 +190,7 @@ class Merger:
             stored = self._stored.source(line.source)
             if line.token and stored.token == line.token and stored.position != self._positions[line.source]:
                 self._busy_at = self._now
-        return self._now - self._busy_at > 2 * RETRY_SECONDS
+        return self._now - self._busy_at > 3 * RETRY_SECONDS
 
     def _free_at(self, group: Group) -> float:
         """Since when it has been waiting for anything but the delay."""

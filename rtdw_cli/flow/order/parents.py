@@ -1,11 +1,12 @@
 """Which parents have arrived: those passed on in this run, and those that the warehouse has ever held."""
 
 import time
+from collections.abc import Set
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rtdw_cli.flow.order.groups import SEPARATOR, Columns
+from rtdw_cli.flow.order.keys import SEPARATOR, Columns, Key
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.records import SourceRecord, Table
@@ -34,7 +35,7 @@ class Stored:
     def table(self, name: str) -> Table | None:
         return self._warehouse.catalog.table(self._prefix + name) if self._warehouse else None
 
-    def keys(self, name: str, columns: Columns, among: set[str] | None) -> set[str]:
+    def keys(self, name: str, columns: Columns, among: set[str] | None = None) -> list[str]:
         """Spelled as in the stream. Without `among`, as many as are worth keeping."""
         from rtdw_cli.sql.quoting import identifier, literal
         from rtdw_cli.sql.spelling import as_text
@@ -45,7 +46,7 @@ class Stored:
         with self._warehouse.snapshot(lambda each, label: each == name) as snapshot:
             labels = {column.name: column.label for column in snapshot.tables[name].live_columns}
             if not labels.keys() >= set(columns):
-                return set()
+                return []
             chosen = [identifier(labels[column]) for column in columns]
             versions = f"SELECT {', '.join(chosen)} FROM ({TableViews(self._sql, snapshot, name).history()})"
             parts = map(as_text, chosen, self._sql.sql(versions).types)
@@ -57,7 +58,7 @@ class Stored:
                 found = self._sql.execute(
                     f"{query} WHERE key IN (SELECT unnest(split(?, chr(30))))", [wanted]
                 )
-            return {key for (key,) in found.fetchall()}
+            return [key for (key,) in found.fetchall()]
 
     @property
     def _warehouse(self) -> Warehouse | None:
@@ -78,29 +79,39 @@ class Parents:
 
     def __init__(self, stored: Stored, table: str, columns: Columns) -> None:
         self._stored, self._table, self._columns = stored, table, columns
-        self._known: set[str] = set()
-        self._is_primed = False
+        self._known: set[Key] = set()  # each as text, and as it was sent, which spares most keys a conversion
+        self._is_whole: bool | None = None  # whether `_known` has all that the warehouse had at the start
+        self._awaited: set[str] = set()
         self._ask_at = 0.0
         self._failed: tuple[int, set[str]] = (0, set())  # what the table lacked, and at which `_seq`
 
-    def add(self, keys: set[str]) -> None:
-        if len(self._known) > _MOST_KEYS:
+    def add(self, keys: Set[Key]) -> None:
+        if len(self._known) > 2 * _MOST_KEYS:
             self._known.clear()
-        self._known |= keys
+            self._is_whole = False
+        self._known.update(keys, map(str, keys))
 
-    def missing(self, keys: set[str]) -> set[str]:
-        keys = keys - self._known
-        if not keys or time.monotonic() < self._ask_at:
-            return keys
-        table = self._stored.table(self._table)
-        if table and not (table.last_seq == self._failed[0] and keys <= self._failed[1]):
-            if not self._is_primed:
-                self.add(self._stored.keys(self._table, self._columns, None))
-                self._is_primed, keys = True, keys - self._known
+    def missing(self, wanted: Set[Key]) -> set[str]:
+        """As text."""
+        keys = set(map(str, wanted - self._known)) - self._known
+        if keys and self._is_whole is None:
+            loaded = self._stored.keys(self._table, self._columns) if self._stored.table(self._table) else []
+            self._is_whole = len(loaded) < _MOST_KEYS // 2
+            self.add(set(loaded))
+            keys = keys - self._known
+        if keys and self._is_whole and not keys & self._awaited and time.monotonic() >= self._ask_at:
+            # They are most likely just behind, in an input. Only another loader could bring them otherwise.
+            self._ask_at, self._awaited = time.monotonic() + RETRY_SECONDS, keys
+        if keys and time.monotonic() >= self._ask_at:
+            keys = keys - self._look_up(keys)
             if keys:
-                self.add(found := self._stored.keys(self._table, self._columns, keys))
-                keys = keys - found
-            self._failed = (table.last_seq, keys)
-        if keys:
-            self._ask_at = time.monotonic() + RETRY_SECONDS
+                self._ask_at, self._awaited = time.monotonic() + RETRY_SECONDS, keys
         return keys
+
+    def _look_up(self, keys: set[str]) -> set[str]:
+        table = self._stored.table(self._table)
+        if not table or (table.last_seq == self._failed[0] and keys <= self._failed[1]):
+            return set()
+        self.add(found := set(self._stored.keys(self._table, self._columns, keys)))
+        self._failed = (table.last_seq, keys - found)
+        return found

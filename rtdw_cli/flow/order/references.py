@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
 from rtdw_cli.errors import Failure, UsageError
-from rtdw_cli.flow.order.groups import SEPARATOR, Columns, Group
+from rtdw_cli.flow.order.groups import Group
+from rtdw_cli.flow.order.keys import SEPARATOR, Columns
 from rtdw_cli.flow.order.parents import Parents, Stored
 from rtdw_cli.stream.events import Open, Schema
 from rtdw_cli.stream.shape import Reference
@@ -117,7 +118,7 @@ class References:
                     keys = self._arrived(link).missing(keys)
                 if keys and link.to and link.parent in group.tables:
                     for piece in group.pieces:
-                        keys -= piece.keys(link.parent, link.to)
+                        keys -= set(map(str, piece.keys(link.parent, link.to)))
                 if keys or done == len(group.pieces):
                     break
                 done, keys = done + 1, group.pieces[done].keys(link.child, link.columns)
@@ -125,7 +126,7 @@ class References:
                     self._used.add((link.child, link.columns))
             group.notes[link] = (done, keys)
             if keys:
-                return Orphans(link, keys)
+                return Orphans(link, set(map(str, keys)))
         return None
 
     def pardon(self, group: Group, orphans: Orphans) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 import msgspec
 
 from rtdw_cli.errors import Failure, TryAgain, UsageError
+from rtdw_cli.sources.clock import clock_offset
 from rtdw_cli.sources.handshake import Handshake
 from rtdw_cli.sources.pacing import Pace
 from rtdw_cli.sources.polling.sender import Mark, Sender
@@ -43,10 +44,10 @@ class PollingSource:
 
     def capture(self, writer: Writer) -> None:
         while True:
-            next_at = time.monotonic() + self._polling.every.total_seconds()
+            next_at, asked_at = time.monotonic() + self._polling.every.total_seconds(), time.time()
             try:
                 with self._database.view(self._options.selection, partial(pause, writer)) as view:
-                    self._poll(view, writer)
+                    self._poll(view, writer, {"clock_offset": clock_offset(asked_at, view.microseconds)})
             except TryAgain as error:
                 if not (self._options.follow and self._has_polled):
                     raise
@@ -65,7 +66,7 @@ class PollingSource:
     def drop(self) -> None:
         """Polling puts nothing in the source."""
 
-    def _poll(self, view: View, writer: Writer) -> None:
+    def _poll(self, view: View, writer: Writer, gauges: dict[str, float]) -> None:
         columns = self._columns(view)
         marks = dict(self._state.marks)
         if not self._has_polled and (resync := self._options.resync) is not None:
@@ -87,7 +88,7 @@ class PollingSource:
             marks[name] = sender.poll(marks.get(name), columns.get(name), overlap)
         state = State(self._database.name, {name: marks[name] for name in view.tables})
         changed = None if self._has_polled and state == self._state else msgspec.to_builtins(state)
-        writer.control(Commit(self._handshake.source, str(now), instant(now), changed))
+        writer.control(Commit(self._handshake.source, str(now), instant(now), changed, gauges))
         self._position, self._state, self._has_polled = str(now), state, True
 
     def _columns(self, view: View) -> dict[str, str]:
