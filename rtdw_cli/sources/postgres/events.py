@@ -57,9 +57,7 @@ class Events:
         self, db: Connection, tracker: Tracker, output: Output, options: CaptureOptions, state: State | None
     ) -> None:
         self._db, self._tracker, self._options = db, tracker, options
-        self.tables = EventTables(
-            state.events if state else {}, output.handshake, output.writer
-        )
+        self.tables = EventTables(state.events if state else {}, output.handshake, output.writer)
         self._money_scale: int = value(db, "SELECT scale(0::money::numeric)")
         self._untriggered: set[str] = set()
 
