@@ -314,3 +314,14 @@ def test_mistakes_are_named(rtdw, sql, status, message):
 def test_a_table_that_stdin_never_had_is_named(rtdw):
     done = watch(rtdw, "--stdin", "select * from town", lines=CITIES, status=1)
     assert "On stdin: city" in done.stderr
+
+
+def test_a_large_transaction_of_a_bag_still_knows_its_rows(rtdw):
+    rows = [{"n": n % 2, "text": f"{n:0100000}"} for n in range(800)]
+    deletes = [
+        rows[0] | {"_op": "delete"},
+        rows[799] | {"_op": "delete"},
+        {"_op": "delete", "n": 1, "text": "x"},
+    ]
+    done = watch(rtdw, "--stdin", "select count(*), sum(n) from t", lines=[OPEN, *rows, *deletes, COMMIT])
+    assert Replica().read(done.stdout).rows() == [(798, 399)]

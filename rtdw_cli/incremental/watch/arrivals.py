@@ -19,7 +19,7 @@ from rtdw_cli.warehouse.records import StoredColumn
 
 HASH = "_hash"  # of all the values of a bag's row, which stands in for a key
 
-_WIDE_BYTES = 96 << 20  # past this, a bag's rows are hashed as they come, and not all at once
+_WIDE_BYTES = 64 << 20  # of a bag's rows may wait with all their columns, to be hashed at once
 
 
 class Layout(NamedTuple):
@@ -98,7 +98,9 @@ class Arrivals:
         log = log.drop_columns(["_seq", "_ts", *([] if layout.key else ["_row"])])
         part = Part(layout, log, HASH if layout.key else _hash_sql(self._hashed))
         self._bytes += log.get_total_buffer_size()
-        self._waiting.append(self._narrowed(part) if self._bytes > _WIDE_BYTES else part)
+        self._waiting.append(part)
+        if self._bytes > _WIDE_BYTES:
+            self._waiting, self._bytes = [self._narrowed(each) for each in self._waiting], 0
 
     def truncate(self) -> None:
         self._waiting.append(Part(self._layout, truncates=True))
