@@ -2,6 +2,7 @@
 
 import base64
 import json
+import random
 import subprocess
 from decimal import Decimal
 
@@ -293,3 +294,20 @@ def test_public_singer_files(rtdw):
     ) == [(7,), (1, 100), (2, 20), (99999999999999999,), (105, {"id": 3, "value": 33}, ["apple"], 985), (7,)]
     rtdw.run("load", "--format", "singer", emptying)
     assert rtdw.value(count) == 0
+
+
+def test_a_feed_of_many_blocks_equals_its_replay(rtdw, send):
+    chance, feed, expected = random.Random(5), [], {"t": {}, "u": {}}
+    for number in range(12_000):
+        table, id_ = chance.choice("tu"), chance.randrange(500)
+        rows, row = expected[table], {"id": id_, "n": number, "note": "x" * 600}
+        if id_ in rows and chance.random() < 0.3:
+            feed += [event("d", before=rows.pop(id_), table=table), "null"]
+        else:
+            feed.append(event("u" if id_ in rows else "c", row, rows.get(id_), table))
+            rows[id_] = row
+    send("debezium", [*feed, event("c", {"id": 1, "n": "bad"})], "--key id", status=65)
+    assert rtdw.query("FROM t ORDER BY id; FROM u ORDER BY id") == [
+        row for rows in expected.values() for _, row in sorted(rows.items())
+    ]
+    assert rtdw.value("SELECT place FROM rejects").endswith(f":{len(feed) + 1}")

@@ -70,9 +70,14 @@ class Reader:
     def read(
         self, blocks: Iterable[bytes], name: str, default_table: str | None, first_line: int = 1
     ) -> Iterator[Event]:
-        """The events of one input. `name` is for messages."""
-        self._name, self._default_table, self._first_line, self._open = name, default_table, first_line, None
-        scanned = Ahead(blocks, self._scan)
+        """The events of one input. `name` is for messages. Scanning starts at once, on other threads."""
+        self._name = name
+        return self._events(Ahead(blocks, self._scan), default_table, first_line)
+
+    def _events(
+        self, scanned: Ahead[tuple[Routed, list[_Run]]], default_table: str | None, first_line: int
+    ) -> Iterator[Event]:
+        self._default_table, self._first_line, self._open = default_table, first_line, None
         for routed, runs in scanned:
             for run in runs:
                 batch = self._batch(routed, run)

@@ -30,7 +30,9 @@ _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.1, 5.0
 class MysqlSource:
     def __init__(self, address: str, options: CaptureOptions) -> None:
         self._server, self._options = Server(address), options
-        self._handshake = Handshake(options.warehouse, options.name or self._server.database, options.follow)
+        self._handshake = Handshake(
+            options.warehouse, options.name or self._server.database, options.follow, options.after
+        )
 
     def capture(self, writer: Writer) -> None:
         output = Output(writer, self._handshake, self._server.database, self._options)

@@ -87,7 +87,8 @@ class PostgresSource:
                 )
 
     def _handshake(self, db: Connection) -> Handshake:
-        return Handshake(self._options.warehouse, self._options.name or db.info.dbname, self._options.follow)
+        options = self._options
+        return Handshake(options.warehouse, options.name or db.info.dbname, options.follow, options.after)
 
     def _problems(self, db: Connection, state: State | None) -> list[Problem]:
         problems = server_problems(db, has_slot=state is not None)

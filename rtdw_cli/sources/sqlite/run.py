@@ -60,7 +60,7 @@ class Run:
         self._sender = Sender(writer, options.report, options.max_rate, self._hold)
         self._holder = Holder(writer, handshake, options, "sqlite")
         self._unfinished: set[str] = set()  # the tables whose snapshot an earlier run began
-        self._keeper = Keeper(handshake, options.warehouse)
+        self._keeper = Keeper(handshake)
         stored = handshake.stored()
         self._stored_state = msgspec.convert(stored.state or {}, State)
         self._sent = Position.parse(stored.position)  # how far the log has been sent

@@ -1,7 +1,6 @@
 """Debezium's change events, with or without their schemas."""
 
 import base64
-import re
 from collections.abc import Hashable, Sequence
 from operator import attrgetter
 
@@ -12,8 +11,10 @@ import pyarrow.compute as pc
 
 from rtdw_cli.stream.arrays import (
     INSTANT,
+    Bytes,
     Indices,
     Mask,
+    find,
     groups,
     joined_bytes,
     mask,
@@ -67,7 +68,7 @@ class _Event(msgspec.Struct, gc=False):
 
 class Debezium(Envelope[_Event]):
     parser = msgspec.json.Decoder(_Event)
-    marks = (b'"BEGIN"', b'"END"')
+    marks = (b"BEGIN", b"END")
 
     def is_in_transaction(self, message: _Event) -> bool | None:
         return {"BEGIN": True, "END": False}.get((message.payload or message).status or "")
@@ -193,9 +194,15 @@ def _times(events: list[_Event]) -> pa.StringArray:
     return concatenate(['"_ts":"', text, '",']).fill_null("")
 
 
+def _may_need_mending(data: Bytes) -> Mask:
+    """A quick first test for `_NEEDS_MENDING`."""
+    found: Mask = (data[:-1] == ord('"')) & ((data[1:] == ord("_")) | (data[1:] == ord("X")))
+    return found
+
+
 def _mended(rows: pa.StringArray) -> tuple[pa.StringArray, Piece]:
     """The rows with reserved names escaped and placeholders left out, and the `_unchanged` of each."""
-    if not re.search(rb'"_|"X19k', joined_bytes(rows)):
+    if not len(find(np.frombuffer(joined_bytes(rows), np.uint8), _may_need_mending, overlap=1)):
         return rows, ""
     is_odd = mask(pc.match_substring_regex(rows, _NEEDS_MENDING))
     mended, members = [], []

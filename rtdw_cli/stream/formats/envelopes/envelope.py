@@ -87,40 +87,54 @@ class Envelope(Ndjson, Generic[M]):
 
     def events(self, blocks: Iterable[Block]) -> Iterator[Event]:
         ahead = Ahead(blocks, self._parse)
-        for block, lines, messages, places, bad in ahead:
-            if not block.is_ended and self._open_transaction(block.text, len(block.text)) is not None:
-                raise BadData(
-                    f"{self.origin.name}:{block.line}: the input ends inside this transaction, "
-                    "which was not stored.",
-                    "Send it again with its end.",
-                )
-            translation = Translation(lines, self._schemas)
-            for place, reason in bad.items():
-                translation.reject(place, reason)
-            self.translate_all(messages, places, translation)
-            text, origins = translation.finish()
-            if text:
-                yield from self._read(text, origins + block.line)
-            if ahead.is_dry or self.origin.reader.options.relayed:
-                yield Pause()
+        previous: Iterator[Event] = iter(())  # one block is scanned while the next is translated
+        try:
+            for parsed in ahead:
+                started = self._start(parsed)
+                due, previous = previous, iter(())
+                yield from due
+                previous = started
+                if ahead.is_dry or self.origin.reader.options.relayed:
+                    yield from previous
+                    yield Pause()
+        except BadData:
+            yield from previous
+            raise
+        yield from previous
 
-    def _read(self, text: bytes, origins: Indices) -> list[Event]:
-        """All of a block's events or, on an error, none: a transaction may span them."""
-        first, self._next_line = self._next_line, self._next_line + len(origins)
-        reader = self.origin.reader
+    def _start(self, parsed: _Parsed) -> Iterator[Event]:
+        block, reader = parsed.block, self.origin.reader
+        if not block.is_ended and self._open_transaction(block.text, len(block.text)) is not None:
+            raise BadData(
+                f"{self.origin.name}:{block.line}: the input ends inside this transaction, "
+                "which was not stored.",
+                "Send it again with its end.",
+            )
+        translation = Translation(parsed.lines, self._schemas)
+        for place, reason in parsed.bad.items():
+            translation.reject(place, reason)
+        self.translate_all(parsed.messages, parsed.places, translation)
+        text, places = translation.finish()
+        if not text:
+            return iter(())
+        first, self._next_line = self._next_line, self._next_line + len(places)
         if reader.options.relayed:
             read = super().events([Block(text, first)])
         else:
             read = reader.read([text], self.origin.name, None, first)
-        events: list[Event] = [event for event in read if not isinstance(event, Pause)]
-        for index, event in enumerate(events):
+        return self._placed(read, first, places + block.line)
+
+    def _placed(self, read: Iterator[Event], first: int, origins: Indices) -> Iterator[Event]:
+        """All of a block's events or, on an error, none: a transaction may span them."""
+        events = [event for event in read if not isinstance(event, Pause)]
+        for number, event in enumerate(events, 1):
             if isinstance(event, Batch):
                 rejects = {
                     line: msgspec.structs.replace(reject, place=f"{self.origin.name}:{origins[line - first]}")
                     for line, reject in event.rejects.items()
                 }
-                events[index] = replace(event, rejects=rejects, continues=index + 1 < len(events))
-        return events
+                event = replace(event, rejects=rejects, continues=number < len(events))
+            yield event
 
     def _parse(self, block: Block) -> _Parsed:
         text = _one_a_line(block.text) if _INDENTED.match(block.text) else block.text
