@@ -42,6 +42,9 @@ step "Load them. The second run finds nothing new, so nothing is doubled." \
     'rtdw-capture "sqlite://$PWD/shop.db" | rtdw-load' \
     'rtdw-capture "sqlite://$PWD/shop.db" | rtdw-load'
 
+step "Compare the warehouse with the shop, row by row." \
+    'rtdw-capture "sqlite://$PWD/shop.db" --verify && echo They agree.'
+
 step "A query sees the swept rows and the new changes as one table." \
     "rtdw-query --format table $sales"
 

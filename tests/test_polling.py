@@ -70,7 +70,7 @@ def test_verify_finds_the_deletes_that_a_column_misses(rtdw, db):
     db.execute("DELETE FROM orders WHERE id = 1", "INSERT INTO orders VALUES (6, 6, now())")
     result = rtdw.run("capture", db.reader, "--poll", "updated_at", "--verify", status=1)
     assert parse(result.stdout) == [{"table": "orders", "key": {"id": 1}, "problem": "extra"}]
-    poll(rtdw, db, "updated_at --resync orders")
+    poll(rtdw, db, "updated_at --resync orders --max-rate 20")
     assert rtdw.rows("SELECT id FROM orders ORDER BY id") == [(2,), (3,), (4,), (6,)]
 
 

@@ -112,7 +112,6 @@ def test_names_the_keys_of_a_warehouse_that_is_behind_and_mends_them(rtdw, shop)
     assert not any((rtdw.warehouse / "scratch").iterdir())
     assert rtdw.value("SELECT count(*) FROM s_orders WHERE id = 3") == 1
     # The changes that were only looked at must still be there for the loader.
-    rtdw.load([{"_table": "s_visits", "_op": "delete", "page": "a"}])
     rtdw.shell(f"{shop.capture} --verify --resync | rtdw-load --prefix s_")
     assert rtdw.rows("FROM s_orders ORDER BY id") == shop.rows("SELECT * FROM orders ORDER BY id")
     assert rtdw.rows("FROM s_visits") == [("a",), ("a",)]

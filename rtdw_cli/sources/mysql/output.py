@@ -25,7 +25,7 @@ def stored_progress(handshake: Handshake, database: str) -> tuple[str | None, St
         pass
     raise Failure(
         f"the warehouse has a source named {handshake.source} that is not the MySQL database {database}.",
-        "Give this one a name of its own: --name NAME",
+        "If it was polled, give --poll. Else give this one a name of its own: --name NAME",
     )
 
 

@@ -29,7 +29,7 @@ def stored_progress(handshake: Handshake) -> tuple[str | None, State | None]:
     except ValueError:
         raise Failure(
             f"the warehouse has a source named {handshake.source} that is not a PostgreSQL database.",
-            "Give this one a name of its own: --name NAME",
+            "If it was polled, give --poll. Else give this one a name of its own: --name NAME",
         ) from None
 
 
