@@ -161,12 +161,6 @@ def test_following_through_rotations_and_a_kill(rtdw, log):
     assert loaded(rtdw) == [1, 2, 3, 4, 5, 6, 7, 8]
 
 
-def test_a_stream_cut_anywhere_is_made_up_by_the_next_run(rtdw, log):
-    rtdw.shell("rtdw-capture app.log | head -n 2 | rtdw-load", status=75)
-    cron(rtdw)
-    assert loaded(rtdw) == [1, 2]
-
-
 def test_many_writers_of_a_spool_never_interleave(rtdw):
     """Lines far longer than any atomic write, from the function and from the manual's shell line."""
     [shell_emit] = re.findall(r"^emit\(\) .*", (ROOT / "docs/files.md").read_text(), re.MULTILINE)

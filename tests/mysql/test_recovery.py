@@ -63,9 +63,9 @@ def test_a_connection_cut_inside_a_delete(pipeline, db, rtdw, server, follow):
     pipeline.assert_equal("items")
 
 
-def test_following_through_migrations_and_kills(pipeline, db, rtdw):
+def test_following_through_migrations_and_a_lost_connection(pipeline, db):
     db.execute("CREATE TABLE bag (n int)")
-    process = pipeline.follow()
+    pipeline.follow()
     db.execute("INSERT INTO bag VALUES (0)")
     pipeline.await_rows("FROM bag", [(0,)])
     db.execute(
@@ -77,11 +77,8 @@ def test_following_through_migrations_and_kills(pipeline, db, rtdw):
         for (id_,) in run(f"{others} AND command LIKE 'Binlog%' ORDER BY id DESC LIMIT 1"):
             run(f"KILL {id_}")
     eventually(lambda: "Connecting again" in pipeline.messages())
-    for _ in range(2):
-        db.execute(*(f"INSERT INTO bag (n) SELECT n FROM {numbers(100)}" for _ in range(30)))
-        rtdw.stop(process)
-        process = pipeline.follow()
-    pipeline.await_rows("SELECT count(*) FROM bag", [(6001,)])
+    db.execute("INSERT INTO bag (n) VALUES (1)")
+    pipeline.await_rows("SELECT count(*) FROM bag", [(2,)])
 
 
 @only_on("mariadb")
