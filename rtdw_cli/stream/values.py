@@ -49,7 +49,7 @@ def parse(text: pa.Array, type_: str) -> pa.Array:
     if type_ == "boolean":
         return only(text, matching(text, "(?i:true|false|0|1)")).cast(pa.bool_())
     if type_ == "blob":
-        return _each(text, lambda value: binascii.a2b_base64(value, strict_mode=True), pa.binary())
+        return each(text, lambda value: binascii.a2b_base64(value, strict_mode=True), pa.binary())
     if type_ == "json":
         return _json(text)
     if type_ in types.MOMENTS:
@@ -103,7 +103,7 @@ def _exact_numbers(text: pa.Array, type_: str) -> pa.Array:
             pass
     unusual = matching(text, NUMBER) & ~matching(text, rf"-?(?:0|[1-9]\d*)(?:\.\d{{0,{scale}}})?")
     if unusual.any():
-        text = pc.replace_with_mask(text, unusual, _each(text.filter(unusual), _plain_number, pa.string()))
+        text = pc.replace_with_mask(text, unusual, each(text.filter(unusual), _plain_number, pa.string()))
     whole = rf"(?:0|\d{{1,{precision - scale}}})" if precision > scale else "0"
     numbers = only(text, matching(text, rf"-?{whole}(?:\.\d{{0,{scale}}})?")).cast(
         pa.decimal128(precision, scale)
@@ -158,11 +158,11 @@ def _json(text: pa.Array) -> pa.Array:
     try:
         list(map(_JSON.decode, text.drop_null().cast(pa.binary()).to_pylist()))
     except (ValueError, RecursionError):
-        return _each(text, lambda value: _JSON.decode(value) and value, pa.string())
+        return each(text, lambda value: _JSON.decode(value) and value, pa.string())
     return text
 
 
-def _each(text: pa.Array, convert: Callable[[str], object], type_: pa.DataType) -> pa.Array:
+def each(text: pa.Array, convert: Callable[[str], object], type_: pa.DataType) -> pa.Array:
     """The slow way, for what no kernel does."""
 
     def attempt(value: str | None) -> object:
