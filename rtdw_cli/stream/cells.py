@@ -1,7 +1,9 @@
 """Lines of JSON objects as columns of untyped cells, the way that takes any line and keeps every digit."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import attrgetter
 
 import msgspec
 import numpy as np
@@ -77,6 +79,38 @@ def scan_exactly(lines: pa.StringArray) -> Scan:
     return scan
 
 
+class Picker:
+    """Takes a few columns as they are spelled, from lines that have only known members."""
+
+    def __init__(self, known: Collection[str], picked: Collection[str], others_allowed: bool) -> None:
+        fields = {f"f{number}": name for number, name in enumerate(picked if others_allowed else known)}
+        row = msgspec.defstruct(
+            "Row",
+            [(each, msgspec.Raw, msgspec.Raw(b"null")) for each in fields],
+            rename=fields,
+            forbid_unknown_fields=not others_allowed,
+            gc=False,
+        )
+        self._decoder = msgspec.json.Decoder(row)
+        self._getters = {name: attrgetter(each) for each, name in fields.items() if name in picked}
+
+    def pick(self, lines: pa.StringArray) -> dict[str, Cells] | None:
+        """None at any surprise."""
+        try:
+            rows = self._decoder.decode_lines(joined_bytes(lines))
+        except (ValueError, RecursionError):
+            return None
+        places = np.arange(len(rows))
+        columns = {
+            name: _cells(_tokens(map(get, rows)), places, len(rows)) for name, get in self._getters.items()
+        }
+        return {name: cells for name, cells in columns.items() if cells.values.null_count < len(rows)}
+
+
+def _tokens(raw: Iterable[msgspec.Raw]) -> pa.StringArray:
+    return pc.split_pattern(pa.array([b"\n".join(raw)]), b"\n").flatten().view(pa.string())
+
+
 def _nested_places(cells: Cells, bracket: str, reason: str, bad: dict[int, str]) -> Indices:
     fits = (cells.kinds == NESTED) & mask(pc.starts_with(cells.values, bracket))
     bad.update(dict.fromkeys(np.flatnonzero(~fits & (cells.kinds != NULL)).tolist(), reason))
@@ -92,8 +126,7 @@ def _columns(objects: pa.StringArray, places: Indices, length: int, bad: dict[in
     if not len(rows):
         return {}
     names = pa.array(list(chain.from_iterable(decoded)), pa.string()).dictionary_encode()
-    tokens = b"\n".join(chain.from_iterable(map(dict.values, decoded)))
-    members = pc.split_pattern(pa.array([tokens]), b"\n").flatten().view(pa.string())
+    members = _tokens(chain.from_iterable(map(dict.values, decoded)))
     codes = names.indices.to_numpy()
     too_wide = np.unique(rows[codes >= MAX_COLUMNS + len(RESERVED)])
     bad.update(dict.fromkeys(too_wide.tolist(), f"a table can have at most {MAX_COLUMNS:,} columns"))

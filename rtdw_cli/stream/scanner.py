@@ -14,15 +14,16 @@ import pyarrow.json
 
 from rtdw_cli.stream import types, values
 from rtdw_cli.stream.arrays import Bytes, Mask, find, joined_bytes, mask, matching, offsets_of, strings, whole
-from rtdw_cli.stream.cells import BOOLEAN, NULL, NUMBER, STRING, Cells, Scan, scan_exactly
+from rtdw_cli.stream.cells import BOOLEAN, NULL, NUMBER, STRING, Cells, Picker, Scan, scan_exactly
 from rtdw_cli.stream.lines import is_utf8, look_like_objects
 from rtdw_cli.stream.shape import MAX_COLUMNS, RESERVED
 
-Expected = dict[str, pa.DataType | None]  # None: only the exact way will do
+Expected = dict[str, pa.DataType | None]  # None: nested
 
 _SAMPLE_LINES = 64
 _START_BYTES = 256
 _OUR_START = re.compile(rb'\{"_table":"[\w.]+","_op":"\w+",(?:"_tx":[1-9]\d{0,17},)?(?:"_ts":"[\w:.+-]+",)?"')
+_UNPICKABLE = re.compile(r'[\\"\x00-\x1f]')  # msgspec refuses these in a field's name
 _PIECE_BYTES = 512 << 10  # what stays in the processor's cache is parsed a fifth faster
 
 
@@ -35,13 +36,13 @@ class Scanner:
         self._columns: Expected = {}
         self._before: Expected = {}
         self._spelled: frozenset[str] = frozenset()
-        self._options: pyarrow.json.ParseOptions | None = None
+        self._plan: tuple[pyarrow.json.ParseOptions, Picker | None] | None = None
 
     def scan(self, lines: pa.StringArray) -> Scan:
         first = not self._columns and len(lines) > _SAMPLE_LINES
         if first:
             self._learn(scan_exactly(lines.slice(0, _SAMPLE_LINES)))
-        scan = _scan_natively(lines, self._options, first and self.only is None) if self._options else None
+        scan = self._scan_as_planned(lines, keep_empty=first and self.only is None)
         if scan is None:
             scan = scan_exactly(lines)
             self._learn(scan)
@@ -52,6 +53,20 @@ class Scanner:
         self._spelled |= names
         self._learn(Scan({}))
 
+    def _scan_as_planned(self, lines: pa.StringArray, keep_empty: bool) -> Scan | None:
+        if self._plan is None:
+            return None
+        (options, picker), order = self._plan, self._columns
+        scan = _scan_natively(lines, options, keep_empty)
+        if scan is None or picker is None:
+            return scan
+        picked = picker.pick(lines)
+        if picked is None:
+            return None
+        found = scan.columns | picked
+        scan.columns = {name: found[name] for name in order if name in found} | found
+        return scan
+
     def _learn(self, scan: Scan) -> None:
         columns = self._columns = _expect(self._columns, scan.columns)
         before = self._before = _expect(self._before, scan.before)
@@ -59,19 +74,22 @@ class Scanner:
             names = self.only | RESERVED - {"_before", "_unchanged"}
             columns = {name: columns.get(name, pa.null()) for name in names}
             before = {name: before.get(name, pa.null()) for name in names} if before else {}
-        expected = [*columns.items(), *before.items()]
-        if any(
-            type_ is None or (type_ == pa.float64() and name in self._spelled) for name, type_ in expected
-        ):
-            self._options = None
+        # Arrow can't leave nested values as they are spelled, so a second pass picks those out.
+        picked = [name for name, type_ in columns.items() if self._needs_spelling(name, type_)]
+        is_awkward = before or any(_UNPICKABLE.search(name) for name in columns)
+        if (picked and is_awkward) or any(self._needs_spelling(*entry) for entry in before.items()):
+            self._plan = None
             return
-        fields = {
-            **columns,
-            "_unchanged": pa.list_(pa.string()),
-            "_before": pa.struct(before) if before else pa.null(),
-        }
-        others = "error" if self.only is None else "ignore"
-        self._options = pyarrow.json.ParseOptions(pa.schema(fields), unexpected_field_behavior=others)
+        fields = {name: type_ for name, type_ in columns.items() if name not in picked}
+        fields |= {"_unchanged": pa.list_(pa.string()), "_before": pa.struct(before) if before else pa.null()}
+        others = "error" if self.only is None and not picked else "ignore"
+        self._plan = (
+            pyarrow.json.ParseOptions(pa.schema(fields), unexpected_field_behavior=others),
+            Picker([*fields, *picked], picked, self.only is not None) if picked else None,
+        )
+
+    def _needs_spelling(self, name: str, type_: pa.DataType | None) -> bool:
+        return type_ is None or (type_ == pa.float64() and name in self._spelled)
 
 
 def _expect(known: Expected, columns: dict[str, Cells]) -> Expected:
