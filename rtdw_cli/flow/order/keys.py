@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtdw_cli.stream.arrays import Indices, joined_bytes, mask, offsets_of
+from rtdw_cli.stream.arrays import Indices, joined_bytes, offsets_of
 from rtdw_cli.stream.lines import decode_lines
 from rtdw_cli.stream.routing import Routed
 
@@ -39,16 +39,22 @@ def _joined(parts: tuple[Key, ...]) -> str | None:
     return None if None in parts else SEPARATOR.join(spelled)
 
 
+def _after(lines: pa.BinaryArray, places: Indices, text: bytes) -> Indices | None:
+    """Where a text ends in each of some lines, if all of them have it."""
+    found: Indices = pc.find_substring(lines, text).to_numpy()[places]
+    return None if found.min() < 0 else offsets_of(lines)[places] + found + len(text)
+
+
 def _integers(routed: Routed, places: Indices, column: str) -> Indices | None:
-    """The usual case, three times as fast: flat rows, no deletes, and a whole number in each."""
+    """The usual case, twice as fast: flat rows, no deletes, and a whole number in each."""
     lines = routed.lines.view(pa.binary())
-    data, name = np.frombuffer(joined_bytes(lines), np.uint8), b"," + msgspec.json.encode(column) + b":"
+    data = np.frombuffer(joined_bytes(lines), np.uint8)
     if np.count_nonzero(data == ord("{")) != len(lines):
         return None
-    found = pc.find_substring(lines, name).to_numpy()[places]
-    if found.min() < 0 or mask(pc.match_substring(lines, '"delete"')).any():
+    ops = _after(lines, places, b',"_op":"')
+    at = _after(lines, places, b"," + msgspec.json.encode(column) + b":")
+    if ops is None or at is None or (data.take(ops, mode="clip") == ord("d")).any():
         return None
-    at = offsets_of(lines)[places] + found + len(name)
     numbers, is_open = np.zeros(len(places), np.int64), np.ones(len(places), np.bool_)
     for length in range(_MOST_DIGITS + 1):
         characters = data.take(at + length, mode="clip")
