@@ -20,7 +20,12 @@ class Handshake:
     """One run of one source. It never writes to the warehouse, which may not exist yet."""
 
     def __init__(
-        self, folder: Path, source: str, follows: bool = False, remote: Remote | None = None
+        self,
+        folder: Path,
+        source: str,
+        follows: bool = False,
+        remote: Remote | None = None,
+        is_look: bool = False,
     ) -> None:
         """A `remote` warehouse stands in for the folder, which is then never looked at."""
         self.source, self._follows, self._remote = source, follows, remote
@@ -28,6 +33,7 @@ class Handshake:
         if remote:
             self.source = remote.receipt.source or source
             self.host, self.folder = remote.receipt.host, Path(remote.receipt.folder)
+        self.is_look = is_look  # no loader is coming
         self._token = secrets.token_hex(8)
         self._catalog: Catalog | None = None
 
@@ -63,6 +69,8 @@ class Handshake:
 
     def is_loaded(self, patience: float = 0) -> bool:
         """Whether a loader has read this run's open line. If none has, someone is only looking."""
+        if self.is_look:
+            return False
         if self._remote:  # no token comes back, but a receipt is only ever asked for in order to load
             return self.warehouse_id is not None
         deadline = time.monotonic() + patience

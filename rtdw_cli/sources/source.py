@@ -71,6 +71,7 @@ class CaptureOptions:
     polling: Polling | None = None
     max_rate: int | None = None  # of a snapshot, in rows a second
     templates: "Templates | None" = None  # None keeps those of the last run
+    is_look: bool = False  # no loader will read the stream, so none is waited for
 
 
 class Problem(NamedTuple):

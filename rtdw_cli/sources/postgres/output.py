@@ -77,7 +77,8 @@ class Output:
     def await_loader(self) -> bool:
         """Whether a loader is reading, once it has had time to start."""
         mode = os.fstat(self.writer.descriptor).st_mode
-        deadline = self._opened_at + _LOADER_SECONDS if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) else 0
+        may_come = (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)) and not self.handshake.is_look
+        deadline = self._opened_at + _LOADER_SECONDS if may_come else 0
         while not self.is_loaded() and time.monotonic() < deadline:
             self.pause(_POLL_SECONDS)
         return self.is_loaded()

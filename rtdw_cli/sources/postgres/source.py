@@ -88,7 +88,8 @@ class PostgresSource:
 
     def _handshake(self, db: Connection) -> Handshake:
         options = self._options
-        return Handshake(options.warehouse, options.name or db.info.dbname, options.follow, options.after)
+        name = options.name or db.info.dbname
+        return Handshake(options.warehouse, name, options.follow, options.after, options.is_look)
 
     def _problems(self, db: Connection, state: State | None) -> list[Problem]:
         problems = server_problems(db, has_slot=state is not None)

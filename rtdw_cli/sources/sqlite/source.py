@@ -30,7 +30,7 @@ class SqliteSource:
         self._path = path_of(address)
         self._options = options
         name = options.name or self._path.stem
-        self._handshake = Handshake(options.warehouse, name, options.follow, options.after)
+        self._handshake = Handshake(options.warehouse, name, options.follow, options.after, options.is_look)
 
     def capture(self, writer: Writer) -> None:
         with self._open(math.inf if self._options.follow else PATIENCE_SECONDS) as database:

@@ -50,7 +50,9 @@ class Verifier:
         if self._scheme not in _DATABASES:
             raise UsageError("--verify is for PostgreSQL, MySQL and SQLite.")
         self._real, self._address = real, address
-        self._options = replace(options, follow=False, resync=None, install_triggers=False, templates=None)
+        self._options = replace(
+            options, follow=False, resync=None, install_triggers=False, templates=None, is_look=True
+        )
         self._transform, self._load = transform, load
         self._snapshot, self._clone = real.scratch / "source", real.scratch / "clone"
         self._db = connect(real.scratch / "spill")
