@@ -83,6 +83,15 @@ def strings(data: bytes | Bytes, offsets: Indices) -> pa.StringArray:
     )
 
 
+def stretches(data: Bytes, starts: Indices, ends: Indices, valid: Mask | None = None) -> pa.StringArray:
+    """The bytes between rising pairs of places, unchecked."""
+    # The buffer, seen as strings that alternate between a value and the gap up to the next.
+    edges = np.empty(2 * len(ends), np.int64)
+    edges[0::2], edges[1::2] = starts, ends
+    values = pa.array(np.arange(0, len(edges), 2), mask=None if valid is None or valid.all() else ~valid)
+    return strings(data, edges).take(values)
+
+
 def offsets_of(text: pa.Array) -> npt.NDArray[np.int32]:
     return np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, text.offset * 4)
 

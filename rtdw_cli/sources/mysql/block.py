@@ -1,9 +1,8 @@
 """A buffer that is read at many places at once."""
 
 import numpy as np
-import pyarrow as pa
 
-from rtdw_cli.stream.arrays import Bytes, Indices, Mask, strings
+from rtdw_cli.stream.arrays import Bytes, Indices
 
 _PADDING = bytes(16)  # lets an integer be read wherever a value might have been
 
@@ -30,12 +29,3 @@ class Block:
         """A row of bytes for each place."""
         windows = np.ndarray((len(self.data) - width + 1, width), np.uint8, self.data, strides=(1, 1))
         return windows[places]
-
-
-def stretches(data: Bytes, starts: Indices, ends: Indices, valid: Mask | None = None) -> pa.StringArray:
-    """The bytes between rising pairs of places, unchecked."""
-    # The buffer, seen as strings that alternate between a value and the gap up to the next.
-    edges = np.empty(2 * len(ends), np.int64)
-    edges[0::2], edges[1::2] = starts, ends
-    values = pa.array(np.arange(0, len(edges), 2), mask=None if valid is None or valid.all() else ~valid)
-    return strings(data, edges).take(values)

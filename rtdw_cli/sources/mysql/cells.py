@@ -11,11 +11,11 @@ import pyarrow as pa
 from rtdw_cli.sources.mysql import images, printing
 from rtdw_cli.sources.mysql.binary_json import json_text
 from rtdw_cli.sources.mysql.binlog import inflate_value
-from rtdw_cli.sources.mysql.block import Block, stretches
+from rtdw_cli.sources.mysql.block import Block
 from rtdw_cli.sources.mysql.charsets import Charsets
 from rtdw_cli.sources.mysql.images import Cells, Field, Unreadable
 from rtdw_cli.sources.mysql.tables import Column
-from rtdw_cli.stream.arrays import Indices, joined_bytes, spread, strings
+from rtdw_cli.stream.arrays import Indices, joined_bytes, spread, stretches, strings
 
 _PRINTERS = {
     images.DECIMAL: printing.decimals,

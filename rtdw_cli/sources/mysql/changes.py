@@ -3,13 +3,12 @@
 import numpy as np
 import pyarrow as pa
 
-from rtdw_cli.sources.mysql.block import stretches
 from rtdw_cli.sources.mysql.cells import decode
 from rtdw_cli.sources.mysql.charsets import Charsets
 from rtdw_cli.sources.mysql.columns import spell
 from rtdw_cli.sources.mysql.images import Field, Images, Unreadable
 from rtdw_cli.sources.mysql.tables import Cascade, Table
-from rtdw_cli.stream.arrays import INSTANT, Indices
+from rtdw_cli.stream.arrays import INSTANT, Indices, stretches
 from rtdw_cli.stream.events import DELETE, UPDATE, Rows
 
 

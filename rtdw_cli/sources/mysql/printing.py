@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
-from rtdw_cli.sources.mysql.block import Block, stretches
+from rtdw_cli.sources.mysql.block import Block
 from rtdw_cli.sources.mysql.images import Field, decimal_groups, group_bytes
-from rtdw_cli.stream.arrays import Bytes, Indices, Mask, strings
+from rtdw_cli.stream.arrays import Bytes, Indices, Mask, stretches, strings
 
 Part = str | tuple[Indices, int]  # a character, or numbers and how many digits each has
 

@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 from pymysql.constants import COMMAND
 
-from rtdw_cli.sources.mysql.block import Block, stretches
+from rtdw_cli.sources.mysql.block import Block
 from rtdw_cli.sources.mysql.columns import spell
 from rtdw_cli.sources.mysql.packets import Answer, Pause, end_marks
 from rtdw_cli.sources.mysql.server import Connection, quoted
 from rtdw_cli.sources.mysql.tables import Column, Table
 from rtdw_cli.stream import types
-from rtdw_cli.stream.arrays import INSTANT, Indices
+from rtdw_cli.stream.arrays import INSTANT, Indices, stretches
 from rtdw_cli.stream.events import INSERT, Rows
 
 _NULL = 0xFB

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from rtdw_cli.sources.postgres.position import POSTGRES_EPOCH, Witness
-from rtdw_cli.stream.arrays import Indices, Mask, strings
+from rtdw_cli.stream.arrays import Indices, Mask, stretches
 
 BEGIN, COMMIT, RELATION, TRUNCATE, INSERT, UPDATE, DELETE, MESSAGE = b"BCRTIUDM"
 KEEPALIVE = ord("k")
@@ -162,11 +162,7 @@ class Tuples:
     def text(self, column: int) -> pa.StringArray:
         """A column's values; null also where they are unchanged."""
         _, has_text, starts, ends = self._cells[column]
-        # The buffer, seen as strings that alternate between a value and the gap up to the next.
-        edges = np.empty(2 * len(ends), np.int64)
-        edges[0::2], edges[1::2] = np.minimum(starts, ends), ends
-        values = pa.array(np.arange(0, len(edges), 2), mask=None if has_text.all() else ~has_text)
-        return strings(self._block.bytes, edges).take(values)
+        return stretches(self._block.bytes, np.minimum(starts, ends), ends, has_text)
 
     def unchanged(self, column: int) -> Mask:
         """Where an update left a large value as it was, and the log left it out."""

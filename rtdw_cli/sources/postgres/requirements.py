@@ -1,6 +1,5 @@
 """What the server and the role must offer, and the SQL that mends each lack."""
 
-from rtdw_cli.errors import Failure
 from rtdw_cli.sources.postgres.server import Connection
 from rtdw_cli.sources.postgres.survey import quoted
 from rtdw_cli.sources.source import Problem
@@ -46,13 +45,6 @@ def server_problems(db: Connection, has_slot: bool) -> list[Problem]:
         remedy = f"Run:\n  GRANT CREATE ON DATABASE {database} TO {role};"
         problems.append(Problem(f"{role} may not create a publication.", remedy))
     return problems
-
-
-def refuse(problems: list[Problem]) -> None:
-    """Raise all of the problems at once, so that they can be mended at once."""
-    if problems:
-        lines = [line for problem in problems for line in problem if line]
-        raise Failure(lines[0], "\n".join(lines[1:]))
 
 
 def _setting(message: str, name: str, wanted: object) -> Problem:

@@ -17,12 +17,13 @@ from rtdw_cli.sources.postgres.follower import Follower
 from rtdw_cli.sources.postgres.log import Log, open_log
 from rtdw_cli.sources.postgres.output import Output, stored_progress
 from rtdw_cli.sources.postgres.position import Position, State, present_lsn
-from rtdw_cli.sources.postgres.requirements import refuse, server_problems
+from rtdw_cli.sources.postgres.requirements import server_problems
 from rtdw_cli.sources.postgres.server import Connection, Disconnected, Server, explained
 from rtdw_cli.sources.postgres.snapshot import Snapshot, open_snapshot
 from rtdw_cli.sources.postgres.survey import Survey
 from rtdw_cli.sources.postgres.tables import Table
 from rtdw_cli.sources.postgres.tracker import Tracker
+from rtdw_cli.sources.problems import refuse
 from rtdw_cli.sources.selection import matching_tables
 from rtdw_cli.sources.source import CaptureOptions, Problem
 from rtdw_cli.stream.events import Hold
