@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from rtdw_cli.sources.sqlite.changelog import LOG
+from tests.mysql import server as mysql
 from tests.postgres_server import programs, running_server
 from tests.toolkit import eventually, ndjson, parse, require
 
@@ -132,3 +133,18 @@ def test_postgres_on_another_host_keeps_its_slot(rtdw):
         assert count(rtdw, "t") == 2
         rtdw.shell(f"{capture} --drop")
         assert db.rows("SELECT slot_name FROM pg_replication_slots") == []
+
+
+@pytest.mark.parametrize("flags", ["", "--poll changed"])
+def test_mariadb_on_another_host(rtdw, flags):
+    require(mysql.program("mariadb"), "mariadb")
+    with mysql.running_server("mariadb") as server:
+        db = server.database()
+        db.execute("CREATE TABLE t (id int PRIMARY KEY, changed timestamp NOT NULL DEFAULT now())")
+        rtdw.load([])
+        capture = f"""ssh far rtdw-capture "'{db.url}'" {flags} --after -"""
+        for id_ in (1, 2):
+            db.execute(f"INSERT INTO t (id) VALUES ({id_})")
+            rtdw.shell(SSH + f"rtdw-status --position shop | {capture} | tee last.ndjson | rtdw-load")
+        assert "truncate" not in (rtdw.folder / "last.ndjson").read_text()
+        assert count(rtdw, "history.t") == 2

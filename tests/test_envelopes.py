@@ -133,6 +133,7 @@ def test_flink_debezium(rtdw, variant, schema):
     assert dict(found).items() >= {"hammer": "2.625", "jacket": "0.600", "scooter": "3.140"}.items()
 
 
+@pytest.mark.parametrize("send", ["capture"], indirect=True)
 def test_a_delete_that_names_no_row(rtdw, send):
     path = public_file("debezium/flink-debezium-postgres-data-replica-identity.txt")
     assert "replica identity" in send("debezium", path, "--key id", status=65).stderr
@@ -224,6 +225,12 @@ def test_wal2json_does_not_take_a_null_column_for_a_sign_of_a_key(rtdw):
     assert rtdw.rows("FROM t ORDER BY body") == [(1, "a"), (1, "b")]
 
 
+def test_wal2json_finds_the_key_beside_a_row_of_nulls(rtdw):
+    rows = [{"id": 1, "body": "a"}, {"id": 2, "body": None}]
+    load(rtdw, "wal2json", [*(change("I", row) for row in rows), change("D", old={"id": 1})])
+    assert rtdw.rows("FROM t") == [(2, None)]
+
+
 def transaction(format_, first):
     """Two inserts, the first of which looks like a transaction's edge."""
     rows = [
@@ -296,6 +303,7 @@ def test_public_singer_files(rtdw):
     assert rtdw.value(count) == 0
 
 
+@pytest.mark.parametrize("send", ["load"], indirect=True)
 def test_a_feed_of_many_blocks_equals_its_replay(rtdw, send):
     chance, feed, expected = random.Random(5), [], {"t": {}, "u": {}}
     for number in range(12_000):

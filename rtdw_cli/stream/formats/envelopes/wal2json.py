@@ -144,7 +144,23 @@ class Wal2json(Envelope[_Message]):
         rows = [{escape(each.name) for each in change.new if each.value != NULL} for change in changes]
         omitted = self._known(table).union(*rows) - set(map(escape, identity))
         inserted = [row for row, change in zip(rows, changes, strict=True) if change.kind == "insert"]
-        return list(identity) if omitted and all(row & omitted for row in inserted) else []
+        is_key = all(row & omitted for row in inserted) or _names_a_row_by_part(changes, identity)
+        return list(identity) if omitted and is_key else []
+
+
+def _names_a_row_by_part(changes: list[_Change], identity: tuple[str, ...]) -> bool:
+    """Whether some old row is a part of an earlier row, and the whole of none."""
+
+    def image(columns: list[_Column]) -> frozenset[tuple[str, bytes]]:
+        return frozenset((each.name, bytes(each.value)) for each in columns if each.value != NULL)
+
+    wholes, parts = set(), set()
+    for change in changes:
+        if change.old and (old := image(change.old)) in parts and old not in wholes:
+            return True
+        wholes.add(image(change.new))
+        parts.add(image([column for column in change.new if column.name in identity]))
+    return False
 
 
 def _changes(message: _Message) -> list[_Change]:
