@@ -111,7 +111,7 @@ def test_rows_with_no_table_never_slip_past_the_rules(rtdw):
     assert "--table people" in result.stderr and not result.stdout
     rows = transform(rtdw, "select id from people", [{"id": 1, "pin": 2}], "--table", "people")
     assert rows == [{"_table": "people", "id": 1}]
-    slip = rtdw.run("transform", "select id from peeple", stdin='{"_table":"people","id":1}')
+    slip = rtdw.run("transform", "select id from peeple", stdin='{"_table":"people","id":1}', status=2)
     assert "Did you mean people?" in slip.stderr
 
 
@@ -238,3 +238,26 @@ def test_what_a_rule_needs_is_checked_before_any_input(rtdw, sql, reason):
 def test_what_cannot_be_done_row_by_row_is_refused(sql, reason):
     with duckdb.connect() as connection, pytest.raises(UsageError, match=reason):
         parse_rules(connection, [("rules.sql", sql)])
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("sep=;\r\nid;code\r\n\r\n1;x\r\n;\r\n", "x"),
+        ("id,code\r1,x\r", "x"),
+        ("id,code\n" + "".join(f"{n},{n}\n" for n in range(1, 2000)) + "0,00501\n", "1"),
+        ("id,code\n", None),
+    ],
+    ids=["excel", "mac", "turns to text", "only a header"],
+)
+def test_a_lookup_is_read_as_the_loader_reads_it(rtdw, text, code):
+    (rtdw.folder / "a.csv").write_bytes(text.encode())
+    assert transform(rtdw, "from stdin left join 'a.csv' using (id)", [{"id": 1}]) == [
+        {"id": 1, "code": code}
+    ]
+
+
+def test_a_lookup_with_a_bad_line_is_refused(rtdw):
+    (rtdw.folder / "a.csv").write_text("id,code\n1,x\n2,y,z\n")
+    result = rtdw.run("transform", "from stdin join 'a.csv' using (id)", stdin='{"id":1}', status=1)
+    assert "a.csv:3" in result.stderr and not result.stdout

@@ -1,6 +1,5 @@
 """The files and warehouse tables that rules join to, held in memory and read again when they change."""
 
-import glob
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,30 +9,17 @@ import duckdb
 
 from rtdw_cli.errors import Failure, UsageError
 from rtdw_cli.flow.transform.rules import Rule
+from rtdw_cli.sql.casting import in_own_type
 from rtdw_cli.sql.connection import Connection
-from rtdw_cli.sql.quoting import identifier, literal, read_parquet
-from rtdw_cli.stream.values import CLOCK, SURE_DIGITS, ZONE
+from rtdw_cli.sql.quoting import identifier, read_parquet
+from rtdw_cli.stream import types
+from rtdw_cli.stream.formats import SUFFIXES, original_path
 
 if TYPE_CHECKING:
     from rtdw_cli.warehouse.folder import Warehouse
 
-_FORMATS = {
-    **dict.fromkeys((".csv", ".tsv", ".txt"), "csv"),
-    **dict.fromkeys((".ndjson", ".jsonl", ".json"), "json"),
-    ".parquet": "parquet",
-}
 _SETTLING_SECONDS = 0.1
-_WHOLE = r"-?(0|[1-9]\d*)"
-_DAY = r"\d{4}-\d\d-\d\d"
-# A CSV column has a type only if every value is spelled as one, so 00501 and NO stay text.
-_CSV_TYPES = {
-    "BIGINT": (_WHOLE, 20),
-    "DOUBLE": (rf"{_WHOLE}(\.\d+)?", SURE_DIGITS + 1),
-    "BOOLEAN": ("(?i:true|false)", 5),
-    "DATE": (_DAY, 10),
-    "TIMESTAMP": (f"{_DAY}([T ]{CLOCK})?", 40),
-    "TIMESTAMPTZ": (f"{_DAY}[T ]{CLOCK}{ZONE}", 40),
-}
+_STREAM = "rtdw.lookup"
 
 
 class Lookups(ExitStack):
@@ -51,7 +37,7 @@ class Lookups(ExitStack):
         named = {name.lower(): path for name, path in files.items()}
         for rule in rules:
             for name in rule.lookups:
-                if name.lower() in named or _format(Path(name)):
+                if name.lower() in named or _suffix(name) in SUFFIXES - {".log"}:
                     self._files[name] = named.get(name.lower(), Path(name))
                 else:
                     self.from_warehouse[name.lower()] = rule
@@ -79,35 +65,19 @@ class Lookups(ExitStack):
             self._versions[name] = version
 
     def _select(self, path: Path) -> str:
-        file = literal(glob.escape(str(path.absolute())))
-        match _format(path):
-            case "parquet":
-                return f"FROM {read_parquet([path.absolute()])}"
-            case "json":
-                return f"FROM read_json({file}, sample_size = -1, hive_partitioning = false)"
-            case "csv" if path.stat().st_size:
-                options = (
-                    "header = true, skip = 0, comment = '', all_varchar = true, hive_partitioning = false"
-                )
-                return self._typed(f"read_csv({file}, {options})")
-            case "csv":
-                raise Failure(f"{path}: this lookup is empty; it needs at least a header.")
-        raise UsageError(f"{path}: a lookup's name must end in .csv, .tsv, .parquet or .ndjson.")
+        if _suffix(str(path)) == ".parquet":
+            return f"FROM {read_parquet([path.absolute()])}"
+        from rtdw_cli.flow.transform.lookup_files import read_lookup
 
-    def _typed(self, csv: str) -> str:
-        names = [identifier(name) for name in self._connection.sql(f"FROM {csv}").columns]
-        choices = (
-            " ".join(
-                f"WHEN bool_and(regexp_full_match({name}, '{pattern}') AND length({name}) <= {longest}"
-                f" AND TRY_CAST({name} AS {type_}) IS NOT NULL) FILTER ({name} IS NOT NULL) THEN '{type_}'"
-                for type_, (pattern, longest) in _CSV_TYPES.items()
-            )
-            for name in names
+        values, columns = read_lookup(path)
+        places = [f"c{place}" for place in range(values.num_columns)]  # names may differ only in case
+        self._connection.register(_STREAM, values.rename_columns(places).__arrow_c_stream__())
+        fields = (
+            f"{f'{place}::VARCHAR' if columns[name] == types.UNKNOWN else in_own_type(place, columns[name])}"
+            f" AS {identifier(name)}"
+            for place, name in zip(places, values.column_names, strict=True)
         )
-        cases = ", ".join(f"CASE {choice} ELSE 'VARCHAR' END" for choice in choices)
-        [found] = self._connection.execute(f"SELECT {cases} FROM {csv}").fetchall()
-        typed = (f"{name}::{type_} AS {name}" for name, type_ in zip(names, found, strict=True))
-        return f"SELECT {', '.join(typed)} FROM {csv}"
+        return f"SELECT {', '.join(fields)} FROM {identifier(_STREAM)}"
 
     def _read_warehouse(self) -> None:
         from rtdw_cli.warehouse.catalog import Catalog
@@ -149,9 +119,8 @@ class Lookups(ExitStack):
         )
 
 
-def _format(path: Path) -> str | None:
-    inner = path.with_suffix("") if path.suffix.lower() in (".gz", ".zst") else path
-    return _FORMATS.get(inner.suffix.lower())
+def _suffix(name: str) -> str:
+    return Path(original_path(name)).suffix.lower()
 
 
 def _version(path: Path) -> tuple[int, int, int]:

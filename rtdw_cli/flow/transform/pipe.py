@@ -1,6 +1,5 @@
 """The filter: one block is parsed while the last is transformed and the one before is written."""
 
-import difflib
 import hashlib
 import os
 import tempfile
@@ -14,9 +13,11 @@ import msgspec
 import numpy as np
 
 from rtdw_cli.errors import BadData, UsageError
+from rtdw_cli.flow.transform.attendance import Attendance, is_from_tail
 from rtdw_cli.flow.transform.blocks import Block, Run
 from rtdw_cli.flow.transform.lookups import Lookups
 from rtdw_cli.flow.transform.masking import define_mask
+from rtdw_cli.flow.transform.references import Parents
 from rtdw_cli.flow.transform.rejects import censored
 from rtdw_cli.flow.transform.rules import STDIN, Rule, parse_rules
 from rtdw_cli.flow.transform.table import RuledTable
@@ -100,9 +101,8 @@ class Transformer:
         for rule in rules:
             self._rules.setdefault(rule.table.lower(), []).append(rule)
         self._outputs = {rule.output.lower(): rule for rule in rules}
-        self._renamed = {
-            name: own[0].output for name, own in self._rules.items() if name not in self._outputs
-        }
+        self._parents = Parents(connection, self._rules)
+        self._attendance = Attendance(rules, options.reading.types)
         settings = (
             [(rule.sql, rule.output) for rule in rules],
             options.reading.types,
@@ -133,6 +133,9 @@ class Transformer:
             for table in self._tables.values():
                 table.forget_plans()
         self._is_stream |= bool(routed.controls) or any(routed.rows)
+        declared = (line.table for line in routed.controls.values() if isinstance(line, Schema))
+        for name in {*routed.rows, *declared}:
+            self._attendance.came(self._label(name))
         steps: list[tuple[int, Run | ControlLine]] = [(int(run.places[0]), run) for run in block.runs]
         for place, step in sorted([*steps, *routed.controls.items()], key=lambda each: each[0]):
             if isinstance(step, Run):
@@ -143,6 +146,7 @@ class Transformer:
             if not self._label(name):
                 self._let_pass(name)
                 block.passing.append(places)
+        self._attendance.committed(commit.source for commit in routed.commits)
         block.passing.append(routed.commit_lines)
         for place, reason in sorted(routed.bad.items()):
             self._reject(block, place, reason, None)
@@ -151,17 +155,8 @@ class Transformer:
 
     def finish(self) -> list[str]:
         for table in self._tables.values():
-            table.finish()
-        passed = sorted(name.lower() for name in self._passed if name)
-        met = {table.rules[0].table.lower() for table in self._tables.values()}
-        return [
-            f"{own[0].place}: no {own[0].table} came, and {meant} passed unchanged. Did you mean {meant}?"
-            for label, own in self._rules.items()
-            if label not in met
-            for meant in (passed if label == STDIN else difflib.get_close_matches(label, passed, cutoff=0.8))[
-                :1
-            ]
-        ]
+            table.refuse_unseen_columns()
+        return self._attendance.warnings()
 
     def _take_rows(self, block: Block, run: Run) -> None:
         table = self._table(run.table)
@@ -169,7 +164,9 @@ class Transformer:
         transformed = table.transform(
             run.lines, run.scan, run.scanner, commits == self._snapshots.get(run.table, -1)
         )
-        block.controls += [(int(run.places[0]), line) for line in table.news(self._renamed)]
+        if self._open and is_from_tail(self._open):  # each of its rows has every column
+            table.refuse_unseen_columns()
+        block.controls += [(int(run.places[0]), line) for line in table.news(self._parents)]
         block.transformed.append((run.places, transformed))
         for row, reason in sorted(transformed.changes.bad.items()):
             self._reject(block, int(run.places[row]), reason, table)
@@ -178,8 +175,12 @@ class Transformer:
         if isinstance(line, Open):
             self._open = line
             self._snapshots.clear()
+            self._attendance.opened(line)
         elif isinstance(line, Hold | Resume):
-            block.controls.append((place, marked(line, self._mark)))
+            if isinstance(line, Resume):
+                self._attendance.resumed()
+            if not self._attendance.is_in_doubt:
+                block.controls.append((place, marked(line, self._mark)))
             return
         elif isinstance(line, Reject) and (self._label(line.table) or not line.table):
             table = self._table(line.table) if line.table else None
@@ -188,8 +189,13 @@ class Transformer:
         elif isinstance(line, Schema | Truncate) and self._label(line.table):
             block.controls += [(place, each) for each in self._rewrite(block, place, line)]
             return
-        elif isinstance(line, Schema):
+        elif isinstance(line, Schema | Reject):
             self._let_pass(line.table)
+        if isinstance(line, Schema) and line.references:
+            references = self._parents.follow(line.references)
+            if references != line.references:
+                block.controls.append((place, msgspec.structs.replace(line, references=references)))
+                return
         block.passing.append(np.array([place]))
 
     def _rewrite(self, block: Block, place: int, line: Schema | Truncate) -> list[Schema] | list[Truncate]:
@@ -205,7 +211,7 @@ class Transformer:
         except BadData as error:
             raise BadData(f"stdin:{self._first_line + place}: {error}", error.remedy) from None
         self._last_declared = (line.table, self._first_line + place)
-        return table.news(self._renamed)
+        return table.news(self._parents)
 
     def _reject(self, block: Block, place: int, reason: str, table: RuledTable | None) -> None:
         if self._open and place == block.routed.cut_line:
@@ -252,6 +258,8 @@ class Transformer:
             )
         self._check_freshness(name)
         self._passed.add(name)
+        if name:
+            self._attendance.passes(name)
 
     def _check_freshness(self, name: str | None) -> None:
         if (rule := self._lookups.from_warehouse.get((name or "").lower())) and not self._options.allow_stale:

@@ -14,6 +14,7 @@ from rtdw_cli.errors import BadData, UsageError
 from rtdw_cli.flow.transform.effects import Effect, bag_effects, keyed_effects
 from rtdw_cli.flow.transform.images import Changes, cells_at, is_plain_inserts
 from rtdw_cli.flow.transform.plan import Plan
+from rtdw_cli.flow.transform.references import Parents
 from rtdw_cli.flow.transform.rules import STDIN, Rule
 from rtdw_cli.flow.transform.spelling import Speller
 from rtdw_cli.sql.connection import Connection
@@ -88,11 +89,11 @@ class RuledTable:
                     raise self._no_such_column(plan, name)
         return self._plans
 
-    def news(self, renamed: dict[str, str]) -> list[Schema]:
-        """The outputs' schema lines, if they are due. `renamed` has the new names of tables."""
+    def news(self, parents: Parents) -> list[Schema]:
+        """The outputs' schema lines, if they are due."""
         if self._announced is None:
             return []
-        schemas = [self._schema(plan, renamed) for plan in self.plans()]
+        schemas = [self._schema(plan, parents) for plan in self.plans()]
         news = [schema for schema in schemas if schema not in self._announced]
         self._announced = schemas
         return news
@@ -120,7 +121,7 @@ class RuledTable:
             self.scanner.keep_spelling(spelled)
         return Transformed(changes, list(self._effects(changes, is_new)))
 
-    def finish(self) -> None:
+    def refuse_unseen_columns(self) -> None:
         """A column that no row had was read as null, and was most likely misspelled."""
         for plan in self._plans if self.has_rows else ():
             for name in plan.unseen:
@@ -196,14 +197,10 @@ class RuledTable:
             if all(columns.get(name, UNSEEN).declared for name in each.reads)
         }
 
-    def _schema(self, plan: Plan, renamed: dict[str, str]) -> Schema:
+    def _schema(self, plan: Plan, parents: Parents) -> Schema:
         copies = {each.copies: each.name for each in reversed(plan.outputs)}
-        references = tuple(
-            ForeignKey(
-                tuple(copies[name] for name in each.columns),
-                renamed.get(each.table.lower(), each.table),
-                each.to,
-            )
+        references = parents.follow(
+            ForeignKey(tuple(copies[name] for name in each.columns), each.table, each.to)
             for each in self._reader.shape.references
             if copies.keys() >= set(each.columns)
         )
@@ -212,6 +209,10 @@ class RuledTable:
 
     def _likely_meant(self, plan: Plan, name: str) -> str | None:
         """A column that differs from the name as a slip would, and not as line1 does from line2."""
+        in_clear = {each.copies for each in plan.outputs}
+        for output in plan.outputs:  # as in REPLACE (mask(email) AS mail), which hides nothing
+            if output.name == name and name not in output.reads and output.reads & in_clear:
+                return min(output.reads & in_clear)
         words = set(re.findall(r"\w+", plan.rule.sql.lower()))
         others = [
             each
