@@ -1,6 +1,5 @@
 """DuckDB connections, set up one way everywhere."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,8 @@ from rtdw_cli.sql.quoting import literal
 
 Connection = duckdb.DuckDBPyConnection
 
-_MOST_DOUBLINGS = 5
+_GROWTH = 1.5
+_MOST_BYTES = 20 << 30
 
 
 def connect(spill: Path, memory: str | None = None, tz: str = "UTC") -> Connection:
@@ -36,15 +36,28 @@ def connect(spill: Path, memory: str | None = None, tz: str = "UTC") -> Connecti
     return connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
 
 
+def make_room(connection: Connection) -> bool:
+    """Raise the memory limit a step, unless it is vast: DuckDB can't spill a batch of huge values."""
+    [(size,)] = connection.execute("SELECT parse_formatted_bytes(current_setting('memory_limit'))").fetchall()
+    if size < _MOST_BYTES:
+        connection.execute(f"SET threads = 1; SET memory_limit = '{int(size * _GROWTH)}B'")
+    return bool(size < _MOST_BYTES)
+
+
 def run_with_room(connection: Connection, sql: str) -> list[Any]:
-    """Run a statement, with more than the budget if it must: DuckDB can't spill a batch of huge values."""
-    [(budget,)] = connection.execute("SELECT current_setting('memory_limit')").fetchall()
-    size, unit = budget.split()
+    """Run a statement, with more than the budget if it must."""
+    [(budget, threads)] = connection.execute(
+        "SELECT current_setting('memory_limit'), current_setting('threads')"
+    ).fetchall()
+    has_grown = False
     try:
-        for doublings in range(1, _MOST_DOUBLINGS + 1):
-            with suppress(duckdb.OutOfMemoryException):
+        while True:
+            try:
                 return connection.execute(sql).fetchall()
-            connection.execute(f"SET memory_limit = '{float(size) * 2**doublings} {unit}'")
-        return connection.execute(sql).fetchall()
+            except duckdb.OutOfMemoryException:
+                if not make_room(connection):
+                    raise
+                has_grown = True
     finally:
-        connection.execute(f"SET memory_limit = '{budget}'")
+        if has_grown:
+            connection.execute(f"SET memory_limit = '{budget}'; SET threads = {threads}")

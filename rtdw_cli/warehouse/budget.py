@@ -11,14 +11,12 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rtdw_cli.sql.connection import Connection
+from rtdw_cli.sql.connection import Connection, make_room, run_with_room
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.writing import rows_in
 
-_FIRST_MEGABYTES, _MOST_MEGABYTES = 128, 20_000
-_GROWTH = 1.5
 _SAMPLED_FILES = 3
-MEMORY = f"{_FIRST_MEGABYTES}MB"
+MEMORY = "128MB"
 
 
 class Budget:
@@ -27,19 +25,12 @@ class Budget:
     def __init__(self, connection: Connection, scratch: Path) -> None:
         self.scratch = scratch
         self._connection = connection
-        self._megabytes = _FIRST_MEGABYTES
         # By default it keeps hundreds of megabytes that it has freed.
         for threshold in ("allocator_flush_threshold", "allocator_bulk_deallocation_flush_threshold"):
             connection.execute(f"SET {threshold} = '16MB'")
 
     def execute(self, sql: str) -> None:
-        while True:
-            try:
-                self._connection.execute(sql)
-                return
-            except duckdb.OutOfMemoryException:
-                if not self._grow():
-                    raise
+        run_with_room(self._connection, sql)
 
     def read(self, sql: str, size: int) -> Iterator[pa.RecordBatch]:
         """A query's rows, `size` at a time. They must come in the same order if it has to be run again."""
@@ -53,17 +44,12 @@ class Budget:
                     yield chunk
                 return
             except (duckdb.Error, OSError) as error:  # once rows flow, Arrow passes errors on as OSError
-                if "Out of Memory" not in str(error) or not self._grow():
+                if "Out of Memory" not in str(error) or not make_room(self._connection):
                     raise duckdb.Error(str(error)) from error
 
     def clear(self) -> None:
         for folder in self.scratch.iterdir():
             shutil.rmtree(folder)
-
-    def _grow(self) -> bool:
-        self._megabytes = int(self._megabytes * _GROWTH)
-        self._connection.execute(f"SET threads = 1; SET memory_limit = '{self._megabytes}MB'")
-        return self._megabytes <= _MOST_MEGABYTES
 
 
 def row_bytes(era: Era) -> int:
