@@ -323,3 +323,19 @@ def test_every_type_is_spelled_alike_in_each_mode_and_by_rtdw_query(rtdw):
         rtdw.run("stage", mode, "--mode", mode, "--tz", "Asia/Tokyo")
         [found] = records(only_file(rtdw.folder / mode))
         assert expected.items() <= found.items()
+
+
+def test_a_query_reads_aggregates_at_the_cycles_seq_however_long_ago_they_ran(rtdw, out):
+    rtdw.load([ORDERS, order(1, "1.00")])
+    rtdw.run("agg", "add", "sales", "select sum(total) as total from orders")
+    rtdw.run("agg", "run")
+    net = ["stage", "net", "--query", "from agg.sales", "--mode", "net"]
+    rtdw.run(*net)
+    assert only_file(rtdw.folder / "net").split() == [b"_op,total", b"insert,1.00"]
+    rtdw.start("rtdw-stage out -f --query 'from agg.sales'")
+    eventually((out / "manifest.000001.json").exists)
+    rtdw.load([order(2, "2.00")])
+    rtdw.run(*net)
+    assert only_file(rtdw.folder / "net").split() == [b"_op,total", b"delete,1.00", b"insert,3.00"]
+    eventually((out / "manifest.000002.json").exists)
+    assert (out / "query.000002.csv").read_text().split() == ["total", "3.00"]

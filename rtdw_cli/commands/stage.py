@@ -108,7 +108,7 @@ def stage(
       rtdw-stage outbox --reissue 42
     """
     from rtdw_cli.durations import parse_duration
-    from rtdw_cli.serving.stage.feed import Feed, Policy
+    from rtdw_cli.serving.stage.feed import Policy, StagingFeed
     from rtdw_cli.serving.stage.layout import read_layout
     from rtdw_cli.serving.stage.schedule import Runner, Schedule
     from rtdw_cli.serving.stage.settings import choose_settings
@@ -133,7 +133,9 @@ def stage(
     source = (spool or folder / _SPOOL) if from_stdin else warehouse
     with Warehouse.open(source, create=from_stdin and not reissue) as opened:
         feed_name = cursor or ("stdin" if from_stdin else str(folder.resolve()))
-        feed = Feed(opened, folder, feed_name, settings, Policy(start, empty, keep, awaits_tables=from_stdin))
+        feed = StagingFeed(
+            opened, folder, feed_name, settings, Policy(start, empty, keep, awaits_tables=from_stdin)
+        )
         rejected = 0
         if reissue:
             for changed in feed.reissue(reissue):

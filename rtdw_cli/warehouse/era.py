@@ -183,14 +183,21 @@ class Era:
         )
         return f"(FROM {rows} WHERE _seq > {after} AND _seq <= {upto})"
 
-    def ended(self, after: int, upto: int) -> str:
-        """The versions that ended in a range of `_seq`, with their `ENDS`."""
+    def ended(self, after: int, upto: int, only_deleted_values: bool = False) -> str:
+        """The versions that ended in a range of `_seq`, with their `ENDS`.
+
+        With `only_deleted_values`, those that an update ended may have nothing but their key and `ENDS`.
+        """
         closed = [file for file in self.of_kind(CLOSED, after=after) if file[0].first_seq <= upto]
         selects = [f"FROM {self.scan(closed, CLOSED)}"]
         if not self._has_no_ends(after):
             near = self.near(self.log(after))
-            rows, ends = near._unmerged(near._touched(near.log(after)), 0), near._ends(after)
-            selects.append(f"SELECT {self._with_ends} FROM {rows} JOIN {ends} USING ({self.keys}, _ord)")
+            ends, logged = near._ends(after), self.of_kind(DELTA, REALTIME, after=after)
+            if only_deleted_values and not any(segment.deletes for segment, _ in logged):
+                selects.append(f"FROM (FROM {self.scan([], CLOSED)} UNION ALL BY NAME FROM {ends})")
+            else:
+                rows = near._unmerged(near._touched(near.log(after)), 0)
+                selects.append(f"SELECT {self._with_ends} FROM {rows} JOIN {ends} USING ({self.keys}, _ord)")
         return f"(FROM {union(selects)} WHERE _end_seq > {after} AND _end_seq <= {upto})"
 
     @cached_property

@@ -55,9 +55,18 @@ class Lane:
     may_be_ordered: bool  # `new` is a plain scan, which always gives its rows in the same order
     budget: Budget
     width: int  # of a row, in bytes
+    has_before: bool  # if not, an update's old row only shows that it is one
 
     @classmethod
-    def of(cls, era: Era, after: int, upto: int, condition: Condition | None, budget: Budget) -> Self:
+    def of(
+        cls,
+        era: Era,
+        after: int,
+        upto: int,
+        condition: Condition | None,
+        budget: Budget,
+        has_before: bool = True,
+    ) -> Self:
         values = "".join(f", {column.alias}" for column in era.table.columns)
         reads_op = condition is not None and condition.may_read_op
 
@@ -68,7 +77,9 @@ class Lane:
             # A bag's old row ends one step before its new one begins.
             ord_ = f"2 * _end_ord + if(_end_op = 'delete', -1, {2 * part.is_bag})"
             stamps = f"_end_op AS _op, _end_seq AS _seq, {ord_} AS _ord, _end_ts AS _ts"
-            return f"SELECT {stamps}{values} FROM {part.ended(after, upto)}"
+            return (
+                f"SELECT {stamps}{values} FROM {part.ended(after, upto, only_deleted_values=not has_before)}"
+            )
 
         def new_rows(part: Era) -> str:
             rows = f"(SELECT _seq, 2 * _ord AS _ord, _ts{values} FROM {part.began(after, upto)})"
@@ -84,7 +95,7 @@ class Lane:
         width = row_bytes(era)
         is_plain = not (reads_op or era.table.disordered)
         new = filtered(new_rows(era)) if is_plain else in_slices(new_rows)
-        return cls(era, new, in_slices(old_rows), is_plain and condition is None, budget, width)
+        return cls(era, new, in_slices(old_rows), is_plain and condition is None, budget, width, has_before)
 
     @cached_property
     def shape(self) -> Shape:
@@ -112,7 +123,7 @@ class Lane:
         old = spooled(self._read(self.old, self._old_order, size), scratch)
         new = self._read(self.new, [] if self._is_ordered() else ["_ord"], size)
         halves = turns([new if keeps_connection else spooled(new, scratch), old], keep_ties_together=True)
-        return (_paired(turn.get(0), turn.get(1)) for turn in halves)
+        return (_paired(turn.get(0), turn.get(1), self.has_before) for turn in halves)
 
     def rows(self, chunk: pa.RecordBatch, lines: Indices) -> Rows:
         names = list(self.shape.columns)
@@ -170,7 +181,7 @@ def _in_slices(era: Era, after: int, relation: Callable[[Era], str], budget: Bud
     return f"(FROM {read_parquet(folder / str(index) for index in range(count))})"
 
 
-def _paired(new: pa.RecordBatch | None, old: pa.RecordBatch | None) -> pa.RecordBatch:
+def _paired(new: pa.RecordBatch | None, old: pa.RecordBatch | None, has_before: bool) -> pa.RecordBatch:
     """One row a change, with its `_op` as a code and, if any has an old row, a struct `_before`."""
     if old is None:
         assert new is not None
@@ -186,5 +197,8 @@ def _paired(new: pa.RecordBatch | None, old: pa.RecordBatch | None) -> pa.Record
         order = np.argsort(np.append(new_ords, old_ords[deletes]), kind="stable")
         new = pa.concat_batches([new, old.take(deletes)]).take(order)
         ops, olds = np.append(ops, np.full(len(deletes), DELETE))[order], np.append(olds, deletes)[order]
+    new = new.append_column("_op", pa.array(ops))
+    if not has_before:
+        return new
     before = old.drop_columns(["_seq", "_ord", "_ts"]).to_struct_array().take(pa.array(olds, mask=olds < 0))
-    return new.append_column("_op", pa.array(ops)).append_column("_before", before)
+    return new.append_column("_before", before)

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from rtdw_cli.incremental.aggregates.definition import BUCKET, GROUP, KIND, Aggregate, Level, from_entry
@@ -67,11 +68,7 @@ def open_views(
 
     `now` is in microseconds, and decides which buckets are open. `also` names more aggregates to hold.
     """
-    mentioned, text = mentioned_in(sql), sql.lower()
-    words = set(re.findall(r"\w+", text)) if re.search(r"\bagg\b", text) else set()
-
-    def is_read(level: Level, suffixes: Sequence[str] = ("", TO_DATE)) -> bool:
-        return any(level.name.lower() + suffix in words for suffix in suffixes)
+    mentioned, is_read = mentioned_in(sql), partial(_is_read, _words(sql))
 
     def chosen(aggregate: Aggregate) -> bool:
         return aggregate.name in also or any(map(is_read, aggregate.levels))
@@ -93,6 +90,28 @@ def open_views(
                     _create_view(refresh, level, level.name + TO_DATE, rows, instant)
         named = [level.name for aggregate, _ in held for level in aggregate.levels if is_read(level)]
         yield Reading(snapshot, held, named)
+
+
+def tables_behind(warehouse: Warehouse, sql: str) -> set[str]:
+    """The tables whose changes reach the SQL through the aggregates that it reads."""
+    words = _words(sql)
+    aggregates = map(from_entry, warehouse.catalog.entries(KIND).values() if words else ())
+    return {
+        table.name
+        for aggregate in aggregates
+        if any(_is_read(words, level) for level in aggregate.levels)
+        for table in aggregate.inputs.values()
+    }
+
+
+def _words(sql: str) -> set[str]:
+    """Those that may name an aggregate."""
+    words = set(re.findall(r"\w+", sql.lower()))
+    return words if "agg" in words else set()
+
+
+def _is_read(words: set[str], level: Level, suffixes: Sequence[str] = ("", TO_DATE)) -> bool:
+    return any(level.name.lower() + suffix in words for suffix in suffixes)
 
 
 def _now(point: Frozen | None) -> int:

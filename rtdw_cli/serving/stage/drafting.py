@@ -26,8 +26,7 @@ _MORE_MEMORY = ("350MB", "700MB", "2GB", "16GB")
 
 def draft(warehouse: Warehouse, outbox: Outbox, settings: Settings, cycle: Cycle) -> int:
     """Write the drafts, note their checksums in the cycle, and return how many rows they hold."""
-    only_writes = settings.mode == "changes" and not settings.query
-    for memory in (_WRITING_MEMORY if only_writes else MEMORY, *_MORE_MEMORY):
+    for memory in (_WRITING_MEMORY if _only_writes(settings) else MEMORY, *_MORE_MEMORY):
         outbox.start_drafts()
         try:
             written = _write_files(warehouse, outbox, settings, cycle, memory)
@@ -58,6 +57,10 @@ def draft(warehouse: Warehouse, outbox: Outbox, settings: Settings, cycle: Cycle
     return rows
 
 
+def _only_writes(settings: Settings) -> bool:
+    return settings.mode == "changes" and not settings.query
+
+
 def _write_files(
     warehouse: Warehouse, outbox: Outbox, settings: Settings, cycle: Cycle, memory: str
 ) -> list[Contents]:
@@ -66,8 +69,12 @@ def _write_files(
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(TemporaryDirectory(dir=warehouse.temporary)))
         connection = stack.enter_context(connect(scratch / "spill", memory, settings.tz))
+        if _only_writes(settings) and settings.format != "fixed":
+            # Two writers would buffer and spill to keep order; reading and the checksum use another core.
+            connection.execute("SET threads = 1")
         snapshot = stack.enter_context(warehouse.snapshot(wanted))
-        extractor = Extractor(connection, snapshot, cycle.upto, scratch, stack)
+        now = int(cycle.created.timestamp()) * 1_000_000
+        extractor = Extractor(warehouse, connection, snapshot, cycle.upto, now, scratch, stack)
         names = {table.label: name for name, table in snapshot.tables.items()}
         written = []
         for file in cycle.files:

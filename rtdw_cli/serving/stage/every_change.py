@@ -43,7 +43,9 @@ class EveryChange:
             each._replace(name=each.alias, dropped=None if each in columns else 1) for each in table.columns
         )
         eras = Era.all(connection, table._replace(columns=tuple(then)), snapshot.files(name))
-        self._lanes = [_with_bag_updates_split(Lane.of(era, *span, None, budget)) for era in eras]
+        self._lanes = [
+            _with_bag_updates_split(Lane.of(era, *span, None, budget, has_before=False)) for era in eras
+        ]
 
     def unordered(self) -> str:
         listed = ", ".join(["_seq", "_ts", *self._aliases, "_ord"])

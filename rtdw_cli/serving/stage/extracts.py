@@ -17,9 +17,10 @@ from rtdw_cli.stream import types
 from rtdw_cli.stream.shape import distinct_names
 from rtdw_cli.warehouse.budget import MEMORY, Budget
 from rtdw_cli.warehouse.changes import ChangeLog
+from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.records import Frozen, StoredColumn, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
-from rtdw_cli.warehouse.views import TableViews, create_views
+from rtdw_cli.warehouse.views import TableViews
 
 _STAMPS = ("_op", "_seq", "_ts")
 
@@ -40,9 +41,11 @@ class Extract(NamedTuple):
 class Extractor:
     """Reads the warehouse as it was at `upto`. A range always gives the same rows in the same order."""
 
+    warehouse: Warehouse
     connection: Connection
     snapshot: Snapshot
     upto: int
+    now: int  # in microseconds; it decides which of an aggregate's buckets are open
     scratch: Path
     cleanup: ExitStack
 
@@ -123,9 +126,11 @@ class Extractor:
 
     def _result(self, select: str, seq: int) -> str:
         """A query's rows, kept so that they and their control totals come from one run of it."""
-        create_views(self.connection, self.snapshot, select, Frozen(seq))
+        from rtdw_cli.incremental.aggregates.reading import open_views
+
         name = f'temp."rtdw.result.{seq}"'
-        self.connection.execute(f"CREATE TEMP TABLE IF NOT EXISTS {name} AS {select}")
+        with open_views(self.warehouse, self.connection, select, str(seq), self.now):
+            self.connection.execute(f"CREATE TEMP TABLE IF NOT EXISTS {name} AS {select}")
         return name
 
     def _create_change_views(self, after: int) -> None:

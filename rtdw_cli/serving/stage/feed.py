@@ -28,7 +28,7 @@ class Policy:
     awaits_tables: bool = False  # a named table may be still to come
 
 
-class Feed:
+class StagingFeed:
     def __init__(
         self, warehouse: Warehouse, folder: Path, name: str, settings: Settings, policy: Policy
     ) -> None:
@@ -50,7 +50,10 @@ class Feed:
         catalog, settings = self.warehouse.catalog, self.settings
         labels = catalog.labels()
         if settings.query:
-            names = [name for name, label in labels.items() if mentioned_in(settings.query)(name, label)]
+            from rtdw_cli.incremental.aggregates.reading import tables_behind
+
+            mentioned, behind = mentioned_in(settings.query), tables_behind(self.warehouse, settings.query)
+            names = [name for name, label in labels.items() if mentioned(name, label) or name in behind]
         elif named := self._named():
             if self.missing and not self._policy.awaits_tables:
                 listed = ", ".join(sorted(labels.values())) or "none yet"

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from rtdw_cli.serving.stage.drafting import MEMORY
-from rtdw_cli.serving.stage.feed import Feed
+from rtdw_cli.serving.stage.feed import StagingFeed
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.sql.quoting import union
 from rtdw_cli.warehouse.changes import ChangeLog
@@ -38,7 +38,7 @@ def next_tick(after: float, every: timedelta, zone: ZoneInfo) -> float:
 
 class Runner:
     def __init__(
-        self, feed: Feed, schedule: Schedule, after_cycle: Callable[[], object] = lambda: None
+        self, feed: StagingFeed, schedule: Schedule, after_cycle: Callable[[], object] = lambda: None
     ) -> None:
         self._feed = feed
         self._schedule = schedule

@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from rtdw_cli.errors import Failure, TryAgain, UsageError
-from rtdw_cli.serving.stage.feed import Feed
+from rtdw_cli.serving.stage.feed import StagingFeed
 from rtdw_cli.serving.stage.journal import as_journal, source_shape
 from rtdw_cli.serving.stage.schedule import Runner, Schedule
 from rtdw_cli.stream.blocks import STDIN, Input
@@ -33,7 +33,7 @@ _SWEPT_AFTER_ROWS = 100_000
 class Spooler:
     def __init__(
         self,
-        feed: Feed,
+        feed: StagingFeed,
         schedule: Schedule,
         table: str,
         options: ReadOptions,
