@@ -188,18 +188,21 @@ def test_canal_types_and_a_changed_key(rtdw):
 
 
 def test_public_wal2json_events(rtdw):
-    """Each file's changes, counted from its own JSON."""
+    """The changes of all the files, counted from their own JSON."""
     kinds = {"I": "insert", "U": "update", "D": "delete", "T": "truncate"}
-    for path in sorted(public_file("wal2json").glob("*.ndjson")):
-        expected = [
-            kind
-            for message in map(json.loads, path.read_text().splitlines())
-            for kind in [each["kind"] for each in message.get("change", [])]
-            or [kinds.get(message.get("action"))]
-            if kind in kinds.values()
-        ]
-        lines = parse(rtdw.run("capture", path, "--format", "wal2json").stdout)
-        assert [line["_op"] for line in lines if line["_op"] in kinds.values()] == expected, path
+    feed = [
+        line
+        for path in sorted(public_file("wal2json").glob("*.ndjson"))
+        for line in path.read_text().splitlines()
+    ]
+    expected = [
+        kind
+        for message in map(json.loads, feed)
+        for kind in [each["kind"] for each in message.get("change", [])] or [kinds.get(message.get("action"))]
+        if kind in kinds.values()
+    ]
+    lines = parse(rtdw.run("capture", "-", "--format", "wal2json", stdin=ndjson(feed)).stdout)
+    assert expected and [line["_op"] for line in lines if line["_op"] in kinds.values()] == expected
 
 
 def change(action, new=None, old=None):
