@@ -220,6 +220,7 @@ def show(
         aggregate, level = find_level(opened.catalog, name, grain)
         if to_date and grain is None and name.lower().removeprefix("agg.") == aggregate.name.lower():
             level = aggregate.levels[-1]
+        aggregate.numeric_measure(measure)  # a wrong name is refused in any format
         with showing(opened, aggregate, level, last, to_date, at) as shown:
             series = shown.series(measure, len(COLOURS)) if format_ == ShowFormat.chart else None
             if format_ == ShowFormat.ndjson:

@@ -45,6 +45,13 @@ def freeze(catalog: Catalog, connection: Connection, name: str, point: Frozen) -
         catalog.put_entry("frozen", name, point._asdict())
 
 
+def instant(connection: Connection, text: str, option: str) -> int:
+    """An option's time, in microseconds. One with no offset is in the connection's zone."""
+    if (time := _microseconds(connection, text)) is None:
+        raise UsageError(f"{option} {text!r} is not a time such as 2027-01-15T12:00:00Z.")
+    return time
+
+
 def _microseconds(connection: Connection, text: str) -> int | None:
     [(time,)] = connection.execute(f"SELECT epoch_us(TRY_CAST({literal(text)} AS TIMESTAMPTZ))").fetchall()
     return None if time is None else int(time)

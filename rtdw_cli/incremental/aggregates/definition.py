@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from rtdw_cli.errors import UsageError
 from rtdw_cli.incremental.aggregates.grains import Calendar, Grain, parse_grains
 from rtdw_cli.incremental.core.plan import Field, Plan
+from rtdw_cli.stream import types
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.records import Table
@@ -112,6 +113,17 @@ class Aggregate(msgspec.Struct, frozen=True):
             for each in self.plan.outputs
             if re.search(r"\b(_count|_p\d+)\b", each.sql)
         ]
+
+    def numeric_measure(self, name: str | None) -> Measure | None:
+        """The first, unless one is named. None if it has none."""
+        numbers = [
+            each for each in self.measures if types.is_number(each.type.lower()) or each.type == "HUGEINT"
+        ]
+        found = next((each for each in numbers if name is None or each.name.lower() == name.lower()), None)
+        if found is None and name is not None:
+            listed = ", ".join(each.name for each in numbers) or "none"
+            raise UsageError(f"{self.name} has no numeric measure {name}.", f"Those that it has: {listed}.")
+        return found
 
     def level(self, grain: str | None) -> Level:
         """The finest, unless one is named."""

@@ -12,8 +12,8 @@ from rtdw_cli.incremental.aggregates.definition import Aggregate, Level
 from rtdw_cli.incremental.aggregates.reading import TO_DATE, open_views
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.sql.quoting import identifier, literal
-from rtdw_cli.stream import types
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.past import instant
 from rtdw_cli.warehouse.query import explain
 
 
@@ -40,17 +40,7 @@ class Showing:
     def series(self, name: str | None, most: int) -> Series | None:
         """One measure over time, for the groups in which it is largest. None if there is nothing to draw."""
         aggregate, grain = self._aggregate, self._level.grain
-        numbers = [
-            each
-            for each in aggregate.measures
-            if types.is_number(each.type.lower()) or each.type == "HUGEINT"
-        ]
-        measure = next((each for each in numbers if name is None or each.name.lower() == name.lower()), None)
-        if name is not None and measure is None:
-            listed = ", ".join(each.name for each in numbers) or "none"
-            raise UsageError(
-                f"{aggregate.name} has no numeric measure {name}.", f"Those that it has: {listed}."
-            )
+        measure = aggregate.numeric_measure(name)
         if measure is None or grain is None:
             return None
         texts = [f"coalesce(CAST({identifier(each)} AS VARCHAR), 'NULL')" for each in aggregate.group_columns]
@@ -97,11 +87,7 @@ def showing(
         with connect(warehouse.temporary / "spill", tz=aggregate.tz) as connection:
             now, rows = None, f"FROM {view}"
             if at is not None:
-                [(now,)] = connection.execute(
-                    f"SELECT epoch_us(TRY_CAST({literal(at)} AS TIMESTAMPTZ))"
-                ).fetchall()
-                if now is None:
-                    raise UsageError(f"--at {at!r} is not a time such as 2027-01-15T12:00:00Z.")
+                now = instant(connection, at, "--at")
                 rows += f" WHERE bucket <= {aggregate.calendar.from_instant(f'make_timestamptz({now})')}"
             if level.grain:
                 rows += f" QUALIFY dense_rank() OVER (ORDER BY bucket DESC) <= {last}"

@@ -14,7 +14,6 @@ from rtdw_cli.incremental.trends.detector import Detector, Memory
 from rtdw_cli.incremental.trends.reports import Report, Reporter
 from rtdw_cli.incremental.trends.series import Series
 from rtdw_cli.incremental.trends.timeline import Floats, Stretch, Timeline
-from rtdw_cli.stream import types
 
 _STRIDE = 1000  # buckets at a time
 _LONGEST_SEASON = 8 * DAY * MICROSECONDS
@@ -52,18 +51,11 @@ class Subject:
             raise UsageError(
                 f"--baseline {baseline} needs a grain of at most a day.", "Use --baseline recent."
             )
-        numbers = [
-            each
-            for each in aggregate.measures
-            if types.is_number(each.type.lower()) or each.type == "HUGEINT"
-        ]
-        for measure in numbers:
-            if name is None or measure.name.lower() == name.lower():
-                return cls(aggregate, level, level.grain, measure, where, baseline, threshold)
-        raise UsageError(
-            f"{aggregate.name} has no numeric measure{f' {name}' if name else ''}.",
-            f"Those that it has: {', '.join(each.name for each in numbers) or 'none'}.",
-        )
+        if (measure := aggregate.numeric_measure(name)) is None:
+            raise UsageError(
+                f"{aggregate.name} has no numeric measure.", "Define it with one, such as count(*)."
+            )
+        return cls(aggregate, level, level.grain, measure, where, baseline, threshold)
 
 
 class Progress(NamedTuple):

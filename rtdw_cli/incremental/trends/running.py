@@ -17,11 +17,12 @@ from rtdw_cli.incremental.trends.reports import Report
 from rtdw_cli.incremental.trends.series import Series
 from rtdw_cli.incremental.trends.timeline import Timeline
 from rtdw_cli.sql.connection import Connection, connect
-from rtdw_cli.sql.quoting import identifier, literal
+from rtdw_cli.sql.quoting import identifier
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.past import instant
 from rtdw_cli.warehouse.query import explain
 
 _COMMAND = "trend"
@@ -72,7 +73,8 @@ class _Run:
         self._warehouse, self._connection, self._subject = warehouse, connection, subject
         self._request, self._output = request, output
         self._timeline = Timeline(connection, subject.aggregate.calendar, subject.grain)
-        self._since, self._at = self._instant(request.since, "--since"), self._instant(request.at, "--at")
+        self._since = None if request.since is None else instant(connection, request.since, "--since")
+        self._at = None if request.at is None else instant(connection, request.at, "--at")
         if self._at is not None and self._at > _now():
             raise UsageError(f"--at {request.at} is still to come, and its buckets would seem silent.")
         usual = 0 if request.at else min(_MINUTE, subject.grain.seconds)
@@ -163,14 +165,6 @@ class _Run:
             "tz": subject.aggregate.tz,
             "where": subject.where,
         }
-
-    def _instant(self, text: str | None, option: str) -> int | None:
-        if text is None:
-            return None
-        found = self._connection.execute(f"SELECT epoch_us(TRY_CAST({literal(text)} AS TIMESTAMPTZ))")
-        if (instant := found.fetchall()[0][0]) is None:
-            raise UsageError(f"{option} {text!r} is not a time such as 2027-01-15T12:00:00Z.")
-        return int(instant)
 
 
 def _now() -> int:
