@@ -205,6 +205,9 @@ def test_awkward_names_and_types_are_kept_exactly(rtdw):
         (["a", "select count(*) from nowhere"], 1, "The tables: t"),
         (["a", BY_CITY, "--time", "x", "--grain", "1h"], 2, "not a date"),
         (["a", BY_CITY, "--time", "at", "--grain", "7m"], 2, "not a grain"),
+        (["a", BY_CITY, "--time", "when_", "--grain", "1h"], 2, "'when_' as its time"),
+        (["a", BY_CITY, "--time", "max(x)", "--grain", "1h"], 2, "the row alone"),
+        (["a", "select city, count(city.upper()) from t group by 1"], 2, "upper() after a dot"),
         (["a", BY_CITY, "--grain", "1h"], 2, "go together"),
     ],
 )
@@ -219,3 +222,15 @@ def test_an_aggregate_cannot_be_loaded(rtdw):
     rtdw.run("agg", "run")
     assert "rtdw-agg computes" in rtdw.load([{"_table": "agg.total", "_op": "truncate"}], status=1).stderr
     assert rtdw.value("select n from agg.total") == 1
+
+
+def test_a_value_that_fails_names_the_aggregate_until_it_is_corrected(rtdw):
+    put(rtdw, {"id": 1, "x": "1"})
+    rtdw.run("agg", "add", "total", "select sum(x::int) as n from t")
+    put(rtdw, {"id": 2, "x": "two"})
+    for command in (["query", "from agg.total"], ["agg", "run"]):
+        said = rtdw.run(*command, status=1).stderr
+        assert "the aggregate total" in said and "'two'" in said and "rtdw_work" not in said
+    put(rtdw, {"id": 2, "x": "2"})
+    assert before_and_after_a_run(rtdw, "from agg.total") == [(3,)]
+    assert "Those that it has: n." in rtdw.run("agg", "show", "total", "--measure", "m", status=2).stderr

@@ -6,7 +6,7 @@ from pathlib import Path
 from rtdw_cli.errors import UsageError
 from rtdw_cli.incremental.aggregates.definition import GROUP, Aggregate, Definition, InputTable
 from rtdw_cli.incremental.aggregates.grains import parse_grains
-from rtdw_cli.incremental.core.analysis import analyze
+from rtdw_cli.incremental.core.analysis import BadFirstKey, analyze
 from rtdw_cli.incremental.core.plan import Plan, Unmaintainable
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.warehouse.records import Table
@@ -28,6 +28,11 @@ def make_aggregate(snapshot: Snapshot, definition: Definition, spill: Path) -> A
         connection.execute("BEGIN TRANSACTION READ ONLY")
         try:
             plan = analyze(connection, definition.sql, first_key=definition.time)
+        except BadFirstKey as reason:
+            raise UsageError(
+                f"{name} can't have {definition.time!r} as its time, because {reason}.",
+                "Give a column or an expression of type date or timestamp, as in --time ordered_at",
+            ) from None
         except Unmaintainable as reason:
             raise UsageError(f"{name} can't be kept up to date, because {reason}.", _USE_A_MART) from None
     _check_plan(definition, plan)

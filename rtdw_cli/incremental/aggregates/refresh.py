@@ -92,13 +92,13 @@ class Refresh:
         """None if nothing has changed. If `afresh`, `new` is all there is, and `old` is empty."""
         with self.in_zone():
             try:
-                return self._level(level)
-            except _BAD_VALUE:
-                if self.afresh or len(self.aggregate.plan.sources) == 1:
-                    raise
-                # Changes to a join pair new rows with old ones, which the SQL may never have had to meet.
-                self.afresh, self._touched = True, {}
-                return self._level(level)
+                return self._level_or_afresh(level)
+            except _BAD_VALUE as error:  # the SQL that DuckDB quotes is ours, which would only mislead
+                name = self.aggregate.name
+                raise Failure(
+                    f"the aggregate {name} can't be computed: {str(error).splitlines()[0]}",
+                    f"Correct the row, or give {name} new SQL with rtdw-agg add --replace.",
+                ) from error
 
     def finer(self, level: Level) -> Level | None:
         """The coarsest level that this one can be made from."""
@@ -139,6 +139,16 @@ class Refresh:
             yield
         finally:
             self.connection.execute(f"SET TimeZone = {literal(was)}")
+
+    def _level_or_afresh(self, level: Level) -> Touched | None:
+        try:
+            return self._level(level)
+        except _BAD_VALUE:
+            if self.afresh or len(self.aggregate.plan.sources) == 1:
+                raise
+            # Changes to a join pair new rows with old ones, which the SQL may never have had to meet.
+            self.afresh, self._touched = True, {}
+            return self._level(level)
 
     def _level(self, level: Level) -> Touched | None:
         if level.name not in self._touched:

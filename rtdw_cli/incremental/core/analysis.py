@@ -27,6 +27,10 @@ _UNFOLLOWED = (
 )
 
 
+class BadFirstKey(Unmaintainable):
+    """The fault is in `first_key`, not in the SELECT."""
+
+
 def analyze(
     connection: Connection,
     sql: str,
@@ -63,7 +67,7 @@ def analyze(
 def is_clock(node: Node) -> bool:
     """Whether this very node reads the time of day."""
     name = function_name(node)
-    return isinstance(node, _CLOCKS) or name in _CLOCK_NAMES or (name == "age" and len(node.expressions) == 1)
+    return isinstance(node, _CLOCKS) or name in _CLOCK_NAMES or (name == "age" and len(node.expressions) <= 1)
 
 
 def is_volatile(node: Node) -> bool:
@@ -87,6 +91,9 @@ def _check(select: exp.Select, across_groups: bool, clock: bool) -> None:
             raise Unmaintainable("it has a window function")
         if is_volatile(node) and not (clock and is_clock(node)):
             raise Unmaintainable(f"{write(node)} changes while no row does")
+        if isinstance(node, exp.Dot) and function_name(node.expression) and not node.this.find(exp.Column):
+            # In x.upper(), x may be a column or a schema, so it is not known what the call reads.
+            raise Unmaintainable(f"it calls {function_name(node.expression)}() after a dot, not as f(x)")
         if function_name(node) in ("columns", "unnest", "unlist", "grouping", "grouping_id"):
             raise Unmaintainable(f"it has {function_name(node)}()")
 
@@ -128,7 +135,7 @@ class _Analysis:
         ending = self._ending([name.lower() for name, _ in columns]) if self._across_groups else ""
         keys = [(name, sql) for sql, name in self._keys.items()]
         if first_key is not None:
-            keys.insert(0, ("_first", write(self._column_or_expression(first_key))))
+            keys.insert(0, ("_first", write(self._first_key(first_key))))
         return Plan(
             scope.sources,
             tuple(scope.conditions),
@@ -158,11 +165,17 @@ class _Analysis:
             if not left_out & {("", name.lower()), (alias, name.lower())}
         ]
 
+    def _first_key(self, text: str) -> Node:
+        try:
+            return self._column_or_expression(text)
+        except Unmaintainable as reason:
+            raise BadFirstKey(str(reason)) from None
+
     def _column_or_expression(self, text: str) -> Node:
         names = [name.lower() for _, name in self._scope.star]
         node = exp.column(text, quoted=True) if text.lower() in names else parse(text)
-        if any(map(is_volatile, node.walk())) or node.find(exp.Query):
-            raise Unmaintainable(f"{text} does not depend on the row alone")
+        if any(map(is_volatile, node.walk())) or node.find(exp.Query, exp.Window) or has_aggregate(node):
+            raise Unmaintainable("it does not depend on the row alone")
         for column in node.find_all(exp.Column):
             if not column.table and names.count(column.name.lower()) > 1:
                 raise Unmaintainable(f"several of its tables have {column.name}; write TABLE.{column.name}")
@@ -173,6 +186,10 @@ class _Analysis:
         if not group:
             return []
         if group.args.get("all"):
+            if not any(has_aggregate(item) or item.find(exp.Column) for item in self._items):
+                raise Unmaintainable(
+                    "its GROUP BY ALL has nothing to group by"
+                )  # DuckDB then keeps every row
             plain = (item for item in self._items if not has_aggregate(item) and not item.find(exp.Window))
             return [item for item in plain if item.find(exp.Column)]
         listed = [
