@@ -93,6 +93,7 @@ CASES = [
     ("select count(*) from orders where minute(ts) % 15 in (0, 14)", None),
     ("select count(*) from orders where strftime(ts, '%S') <> '30'", None),
     ("select max(ts) from orders", None),
+    ("select 1 as one from orders group by all", None),
     ("select sum(total) from orders where total > 50", None),
     ("select sum(total * total), min(total) from orders", None),
     ("select sum(distinct total) from orders", None),
@@ -182,13 +183,29 @@ def test_the_answer_is_the_details(shop, sql, level, tz):
 def test_explain_says_which_and_why(shop):
     routed, direct = (shop.run("query", "--explain", MONTHLY, *more) for more in ([], ["--detail"]))
     assert routed.stdout == direct.stdout != ""
-    assert routed.stderr == "rtdw-query: answered from agg.sales_1mo.\n"
+    assert routed.stderr.startswith("rtdw-query: answered from agg.sales_1mo.\n  Without --explain, ")
     assert direct.stderr.startswith("rtdw-query: answered from the detail.\n")
     assert (
         "Not sales: it has no min(total)."
         in shop.run("query", "--explain", "select min(total) from orders").stderr
     )
     assert shop.value("select count(*) from orders", "--as-of", "0") == 0
+
+
+def imports(rtdw, sql):
+    return rtdw.shell(f"PYTHONPROFILEIMPORTTIME=1 rtdw-query '{sql}'").stderr
+
+
+def test_only_a_large_table_is_worth_navigating(rtdw):
+    rtdw.load([{"n": 1}], "--table", "t")
+    rtdw.run("agg", "add", "counts", "select n, count(*) from t group by n")
+    assert "navigator.routing" not in imports(rtdw, "select count(*) from t")
+    rtdw.run("load", "--table", "t", stdin='{"n":2}\n' * 250_000)
+    rtdw.run("agg", "run")
+    assert "navigator.routing" in imports(rtdw, "select count(*) from t")
+    assert "navigator.routing" not in imports(rtdw, "select n from t limit 1")
+    explained = rtdw.run("query", "--explain", "select count(*) from t")
+    assert explained.stderr == "rtdw-query: answered from agg.counts.\n"
 
 
 @pytest.mark.parametrize(
@@ -201,7 +218,7 @@ def test_explain_says_which_and_why(shop):
     ],
 )
 def test_a_query_that_no_aggregate_could_serve_imports_nothing_for_them(shop, sql):
-    imported = shop.shell(f"PYTHONPROFILEIMPORTTIME=1 rtdw-query '{sql}'").stderr
+    imported = shop.shell(f"PYTHONPROFILEIMPORTTIME=1 rtdw-query --explain '{sql}'").stderr
     assert "duckdb" in imported and not re.search(
         "sqlglot| pyarrow|msgspec|incremental.(core|aggregates)", imported
     )

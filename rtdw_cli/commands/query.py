@@ -95,4 +95,7 @@ def _tell(route: "Route") -> None:
 
     sources = ", ".join(f"agg.{name}" for name in dict.fromkeys(route.levels)) or "the detail"
     reasons = () if route.levels else route.reasons.items()
-    say(f"answered from {sources}.", "\n".join(printable(f"Not {name}: {why}.") for name, why in reasons))
+    notes = [printable(f"Not {name}: {why}.") for name, why in reasons]
+    if route.only_to_explain:
+        notes.append("Without --explain, tables this small are read directly, which is quicker.")
+    say(f"answered from {sources}.", "\n".join(notes))

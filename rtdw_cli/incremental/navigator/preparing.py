@@ -15,6 +15,7 @@ from rtdw_cli.warehouse.query import Request, plain_views
 class Route(NamedTuple):
     levels: list[str]  # that are read, by name or in place of the detail
     reasons: dict[str, str]  # why other aggregates can't
+    only_to_explain: bool = False  # the tables are so small that the detail would otherwise have answered
 
 
 @contextmanager
@@ -25,7 +26,10 @@ def with_aggregates(
     navigate: bool = True,
     tell: Callable[[Route], None] | None = None,
 ) -> Iterator[list[duckdb.Statement]]:
-    is_named, candidates, reasons = shortlist(warehouse.catalog, request.sql)
+    """With `tell`, even small tables are navigated, so that an aggregate can be tried on sample data."""
+    is_named, candidates, reasons, is_small = shortlist(warehouse.catalog, request.sql)
+    if is_small and not tell:
+        candidates = []
     if obstacle := _obstacle(request, navigate):
         reasons, candidates = dict.fromkeys([*candidates, *reasons], obstacle), []
     if not is_named and not candidates:
@@ -50,7 +54,7 @@ def with_aggregates(
             ]
             used, reasons = navigator.used, reasons | navigator.reasons
         if tell:
-            tell(Route([*reading.named, *used], reasons))
+            tell(Route([*reading.named, *used], reasons, only_to_explain=is_small and bool(used)))
         yield statements
 
 

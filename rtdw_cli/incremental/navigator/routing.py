@@ -66,7 +66,7 @@ class Navigator:
                 with self._noting([each.aggregate.name for each in self._refreshes]):
                     if answer := self._answer(write(select)):
                         view = f"rtdw_answer_{len(self.used)}"
-                        self._connection.execute(f"CREATE TEMP VIEW {view} AS {answer}")
+                        self._connection.execute(f"CREATE OR REPLACE TEMP VIEW {view} AS {answer}")
                         if self._columns(f"FROM {view}") == self._columns(write(select)):
                             select.replace(exp.select("*").from_(view))
                             changed = True

@@ -15,6 +15,7 @@ _TOKEN = re.compile(
 _SUMMARY = re.compile(
     r"count(_star|_?if)?|sum|avg|mean|min|max|median|mad|(quantile|percentile|stddev|var|bool|bit)(_\w+|iance)?"
 )
+_FEW_CHANGES = 250_000  # in all the tables of a query, ever
 # These may be a column's name in one place and the language's in another.
 _KEYWORDS = (
     *("by", "desc", "end", "filter", "first", "from", "group", "last", "left", "limit", "on", "order", "to"),
@@ -26,6 +27,7 @@ class Shortlist(NamedTuple):
     is_named: bool  # the query may read agg.NAME itself
     candidates: list[str]
     reasons: dict[str, str]  # why others over the same tables can't serve
+    is_small: bool = False  # the detail would answer before the navigator had begun
 
 
 def vocabulary_of(aggregate: "Aggregate") -> dict[str, Any]:
@@ -60,10 +62,14 @@ def shortlist(catalog: Catalog, sql: str) -> Shortlist:
     )
     if not words & {"group", "distinct"} and not any(map(_SUMMARY.fullmatch, words)):
         return Shortlist(is_named, [], {})
-    columns = {
-        table.label.lower().split(".")[-1]: {column.label.lower() for column in table.live_columns}
+    tables = [
+        table
         for name, label in catalog.labels().items()
         if label.lower().split(".")[-1] in words and (table := catalog.table(name))
+    ]
+    columns = {
+        table.label.lower().split(".")[-1]: {column.label.lower() for column in table.live_columns}
+        for table in tables
     }
     verdicts = {
         name: _objection(vocabulary, tokens, columns)
@@ -74,6 +80,7 @@ def shortlist(catalog: Catalog, sql: str) -> Shortlist:
         is_named,
         [name for name, reason in verdicts.items() if reason is None],
         {name: reason for name, reason in verdicts.items() if reason},
+        is_small=sum(table.changes for table in tables) < _FEW_CHANGES,
     )
 
 
