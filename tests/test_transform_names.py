@@ -83,6 +83,13 @@ def test_a_misspelt_column_never_lets_the_real_one_pass(rtdw):
     rtdw.shell("rtdw-tail | rtdw-transform 'select * exclude (empty) from people'")
 
 
+def test_a_stray_row_with_no_table_is_withheld(rtdw):
+    lines = ndjson([row("people"), {"id": 2, "email": EMAIL}])
+    result = rtdw.shell(f"rtdw-transform '{HIDE.format('people')}' | rtdw-load", lines, status=65)
+    assert "no _table" in result.stderr
+    assert EMAIL not in rtdw.run("query", "from rejects; from people").stdout
+
+
 def test_no_part_of_a_snapshot_is_held_until_every_rule_has_met_its_table(rtdw):
     hold = {"_op": "hold", "_source": "shop", "_pos": "1", "_id": "h"}
     for table, is_held in (("a", False), ("people", True)):

@@ -143,8 +143,12 @@ class Transformer:
             else:
                 self._take_control(block, place, step)
         for name, places in routed.rows.items():
-            if not self._label(name):
-                self._let_pass(name)
+            if self._label(name):
+                continue
+            self._let_pass(name)
+            if name is None and self._may_hide:  # they may be of a table that has something to hide
+                routed.bad.update(dict.fromkeys(places.tolist(), "it names no _table, so no rule applies"))
+            else:
                 block.passing.append(places)
         self._attendance.committed(commit.source for commit in routed.commits)
         block.passing.append(routed.commit_lines)
