@@ -125,6 +125,18 @@ def test_writes_in_flight_are_no_differences(rtdw, shop):
         assert verify(rtdw, shop, status=0) == []
 
 
+@pytest.mark.parametrize("shop", ["postgres", "sqlite"], indirect=True)
+def test_a_failed_event_that_is_waiting_is_no_obstacle(rtdw, shop):
+    (rtdw.folder / "events.toml").write_text(
+        '[changed]\ntable = "orders"\non = "update"\ncontext = "SELECT new.id WHERE new.id > 1"'
+    )
+    rtdw.shell(f"rtdw-capture {shop.url} --template events.toml --install-triggers | rtdw-load")
+    shop.execute("UPDATE orders SET total = 0 WHERE id < 3")
+    assert verify(rtdw, shop, status=0) == []
+    rtdw.shell(f"{shop.capture} | rtdw-load", status=65)
+    assert (rtdw.rows("FROM changed"), rtdw.value("SELECT count(*) FROM rejects")) == ([(2,)], 1)
+
+
 @only_on("mariadb")
 def test_rules_and_a_selection(rtdw, shop):
     (rtdw.folder / "rules.sql").write_text(

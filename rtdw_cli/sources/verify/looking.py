@@ -4,11 +4,12 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from rtdw_cli.errors import Failure, TryAgain
 from rtdw_cli.sources.source import Source
-from rtdw_cli.stream.events import Control, Open, Truncate
+from rtdw_cli.stream.events import Batch, Control, Open, Reject, Truncate
 from rtdw_cli.stream.writer import Writer
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.catalog import FILE, Catalog
@@ -18,7 +19,10 @@ Command = Sequence[str]
 
 
 class Look(Writer):
-    """Its open line has no token, so the source never hears of a loader, and keeps nothing for one."""
+    """Its open line has no token, so the source never hears of a loader, and keeps nothing for one.
+
+    Failed events are left out: no table that is compared lacks them, and they would fail the load.
+    """
 
     def __init__(self, descriptor: int, real: Catalog) -> None:
         super().__init__(descriptor)
@@ -36,7 +40,13 @@ class Look(Writer):
             self.source, line = line.source, Open(line.source, line.after)
         elif isinstance(line, Truncate):
             self.replaced.add(line.table or "")
+        elif isinstance(line, Reject) and line.set_aside:
+            return
         super().control(line)
+
+    def batch(self, batch: Batch) -> None:
+        misfits = {line: reject for line, reject in batch.rejects.items() if not reject.set_aside}
+        super().batch(replace(batch, rejects=misfits))
 
 
 def look(source: Source, commands: Sequence[Command], real: Catalog) -> Look:
