@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 def emit(spool: str | os.PathLike[str], event: str, /, **fields: object) -> None:
     """Append an event to a spool file, as a row of the table `event`. Any number of writers may share it."""
     row = {"_table": event, "_ts": datetime.now(UTC).isoformat(), **fields}
-    line = json.dumps(row, default=str, allow_nan=False).encode() + b"\n"
+    line = json.dumps(row, default=str).encode() + b"\n"
     with open(spool, "a+b") as file:  # noqa: PTH123
         fcntl.flock(file, fcntl.LOCK_EX)
         end = file.seek(0, os.SEEK_END)

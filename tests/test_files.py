@@ -126,6 +126,23 @@ def test_a_damaged_file_holds_up_no_other_and_is_tried_again(rtdw):
     assert rtdw.value("select list(n order by n) from t") == [1, 2, 3, 4]
 
 
+def test_a_database_or_a_name_that_is_not_text_holds_up_no_other_file(rtdw):
+    drop = rtdw.folder / "drop"
+    drop.mkdir()
+    (drop / "a.db").write_bytes(b"SQLite format 3\0")
+    (latin := drop / "caf\udce9.csv").write_text("n\n1\n")
+    (drop / "z.csv").write_text("n\n2\n")
+    line = "rtdw-capture 'drop/*' --table t | rtdw-load"
+    for result in (rtdw.run("capture", "drop/*", "--check", status=1), rtdw.shell(line, status=65)):
+        assert "a.db is a SQLite database" in result.stderr
+        assert r"caf\xe9.csv: this name is not UTF-8" in result.stderr
+    assert rtdw.rows("from t") == [(2,)]
+    (drop / "a.db").unlink()
+    latin.rename(drop / "cafe.csv")
+    rtdw.shell(line)
+    assert rtdw.rows("from t order by n") == [(1,), (2,)]
+
+
 def test_a_new_table_of_nothing_but_bad_lines(rtdw):
     rtdw.load(["[1]", "// note", "{"], "--table", "t", status=65)
     assert rtdw.value("select count(*) from rejects") == 3

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from rtdw_cli.trap import emit
 from tests.toolkit import ROOT, eventually, ndjson
 
 HOUR = 3600
@@ -159,6 +160,14 @@ def test_following_through_rotations_and_a_kill(rtdw, log):
     append(log, events(8))
     cron(rtdw)
     assert loaded(rtdw) == [1, 2, 3, 4, 5, 6, 7, 8]
+
+
+def test_an_event_that_json_lacks_does_not_fail_the_application(rtdw):
+    for number in (float("nan"), 1):
+        emit(rtdw.folder / "spool.ndjson", "app", n=number)
+    rtdw.shell("rtdw-capture spool.ndjson | rtdw-load", status=65)
+    assert loaded(rtdw) == [1]
+    assert '"n": NaN' in rtdw.value("select line from rejects")
 
 
 def test_many_writers_of_a_spool_never_interleave(rtdw):

@@ -71,6 +71,7 @@ class Ledger:
     @contextmanager
     def opened(self, file: Listed) -> Iterator[Content]:
         """The file stays open afterwards, so that it can be read to its end wherever it is moved."""
+        file.check_name()
         inode = file.status.st_ino
         descriptor = self._held.pop(inode)[1] if inode in self._held else os.open(file.path, os.O_RDONLY)
         if os.fstat(descriptor).st_ino != inode:

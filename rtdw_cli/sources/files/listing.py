@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from rtdw_cli.errors import BadData
 from rtdw_cli.stream.formats import SUFFIXES, original_path
 
 _UNFINISHED = (".tmp", ".part", ".partial", ".filepart", ".crdownload", ".swp", "~")
@@ -17,6 +18,12 @@ class Listed(NamedTuple):
     path: str
     status: os.stat_result
     is_named: bool  # by the address; the others stand beside such a file, and may once have been it
+
+    def check_name(self) -> None:
+        """The path is stored, and may name a table, so it must be text."""
+        shown = os.fsencode(self.path).decode(errors="backslashreplace")
+        if shown != self.path:
+            raise BadData(f"{shown}: this name is not UTF-8.", "Rename the file.")
 
 
 class Listing:

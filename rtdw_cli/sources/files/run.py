@@ -142,7 +142,7 @@ class Run:
 
     def _report_bad_data(self) -> None:
         if first := self._relay.first_reject:
-            more = f", as were {self._relay.rejected - 1:,} more" if self._relay.rejected > 1 else ""
+            more = f", with {self._relay.rejected - 1:,} more" if self._relay.rejected > 1 else ""
             raise BadData(f"{first.place}: {first.reason}; sent as a reject{more}.")
         if self._failed:
             raise BadData(f"files that were not read to their end: {self._failed:,}; the others were sent.")

@@ -59,6 +59,7 @@ class FileSource:
         problems, formats = [], self._options.files.formats
         for file in self._listing.files((), ()):
             try:
+                file.check_name()
                 with Path(file.path).open("rb") as opened:
                     decoder_for(
                         file.path, Content(file.path, opened.fileno(), formats.encoding).first(), formats

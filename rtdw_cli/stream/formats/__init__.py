@@ -75,7 +75,7 @@ def decoder_for(name: str, head: bytes, options: FormatOptions) -> "type[Decoder
     if head.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in head[:2]:
         raise BadData(f"{name} is not UTF-8.", "Name its encoding, as in --encoding utf-16")
     if head.startswith(b"SQLite format 3\0"):
-        raise UsageError(
+        raise BadData(
             f"{name} is a SQLite database.", f"To read it: rtdw-capture sqlite://{Path(name).absolute()}"
         )
     module, decoder = FORMATS[_format_of(suffix, head.removeprefix(b"\xef\xbb\xbf"), options.format)]
