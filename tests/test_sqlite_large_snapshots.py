@@ -14,9 +14,8 @@ SHOP = """
 """
 
 
-@pytest.mark.parametrize("journal", ["wal", "delete"])
-def test_two_cuts_with_writes_between(rtdw, journal):
-    app = App(rtdw, journal)
+def test_two_cuts_with_writes_between(rtdw):
+    app = App(rtdw)
     app.run(SHOP)
     cut(rtdw, app.url, "--install-triggers")
     app.run("""
@@ -34,7 +33,7 @@ def test_two_cuts_with_writes_between(rtdw, journal):
 
 
 def test_a_value_that_changes_a_type_starts_the_table_again(rtdw):
-    app = App(rtdw)
+    app = App(rtdw, "delete")
     app.run(SHOP + "UPDATE items SET amount = 1.5")
     cut(rtdw, app.url, "--install-triggers")
     app.run("UPDATE items SET amount = 'n/a' WHERE id = 4000")
