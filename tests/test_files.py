@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 import subprocess
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -124,6 +125,23 @@ def test_a_damaged_file_holds_up_no_other_and_is_tried_again(rtdw):
         (drop / name).write_bytes(content)
     rtdw.shell("rtdw-capture drop --table t | rtdw-load")
     assert rtdw.value("select list(n order by n) from t") == [1, 2, 3, 4]
+
+
+def test_a_file_that_fails_partway_leaves_no_row_and_holds_up_no_other(rtdw):
+    drop = rtdw.folder / "drop"
+    drop.mkdir()
+    for name, numbers in (("a", [1]), ("b", range(100, 200_100)), ("c", [2])):
+        pq.write_table(pa.table({"n": numbers}), drop / f"{name}.parquet", row_group_size=190_000)
+    whole = (drop / "b.parquet").read_bytes()
+    page = pq.read_metadata(drop / "b.parquet").row_group(1).column(0).dictionary_page_offset
+    (drop / "b.parquet").write_bytes(whole[:page] + b"\xff" * 8 + whole[page + 8 :])
+    os.utime(drop / "c.parquet")
+    line = "rtdw-capture drop --table t | rtdw-load"
+    assert "b.parquet" in rtdw.shell(line, status=65).stderr
+    assert rtdw.rows("from t order by n") == [(1,), (2,)]
+    (drop / "b.parquet").write_bytes(whole)
+    rtdw.shell(line)
+    assert rtdw.rows("select count(*), count(distinct n) from t") == [(200_002, 200_002)]
 
 
 def test_a_database_or_a_name_that_is_not_text_holds_up_no_other_file(rtdw):

@@ -23,6 +23,15 @@ class Relay:
         self._writer = writer
         self._selection = selection
         self._schemas: dict[str, object] = {}
+        self._at_commit: tuple[int, Reject | None] = 0, None
+
+    def note_commit(self) -> None:
+        self._at_commit = self.rejected, self.first_reject
+
+    def rewind(self) -> None:
+        """What was sent since the last commit has been dropped."""
+        self.rejected, self.first_reject = self._at_commit
+        self._schemas.clear()
 
     def send(self, events: Iterable[Event]) -> None:
         for event in events:

@@ -47,8 +47,8 @@ class Run:
         self._state = msgspec.convert(stored.state, State)
         self._position = stored.position
         self._relay = Relay(writer, options.selection)
-        declared = parse_declarations(list(options.files.types))
-        self._reader = Reader(ReadOptions(options.files.key, declared, True, self._known, True, relayed=True))
+        self._reader = self._new_reader()
+        self._committed_state = stored.state
         self._committed_at = time.monotonic()
         self._failed = 0
         writer.control(handshake.open_line(stored.position, files=True))
@@ -74,8 +74,10 @@ class Run:
         ledger = Ledger(listing, state.marks, state.since, self._options.files.formats.encoding)
         while True:
             began, before = time.process_time(), msgspec.json.encode(state.marks)
-            for file, mark in ledger.changed(lambda file, error: self._give_up(ledger, file, error)):
-                self._send_file(ledger, file, mark)
+            changed = ledger.changed(lambda file, error: self._give_up(ledger, file, error))
+            if not all(self._send_file(ledger, file, mark) for file, mark in changed):
+                self._rewind()
+                continue
             has_moved = msgspec.json.encode(state.marks) != before
             if has_moved or not self._options.follow:
                 self._commit()
@@ -87,7 +89,8 @@ class Run:
             idle = max(_POLL_SECONDS, 10 * (time.process_time() - began))
             pause(self._writer, _POLL_SECONDS if has_moved else idle)
 
-    def _send_file(self, ledger: Ledger, file: Listed, mark: Mark) -> None:
+    def _send_file(self, ledger: Ledger, file: Listed, mark: Mark) -> bool:
+        """False if the file failed after a part of it had gone, which must then not be committed."""
         marked = self._relay.lines_sent  # those that the mark accounts for
 
         def after_block() -> None:
@@ -101,13 +104,29 @@ class Run:
                 Reading(content, mark, self._reader, self._relay, self._options).send(after_block)
         except (BadData, PermissionError) as error:
             if self._relay.lines_sent > marked:
-                raise  # no commit follows, so the loader drops that part
+                self._pass_over(ledger, file, error)
+                return False
             self._give_up(ledger, file, error)
+        return True
+
+    def _rewind(self) -> None:
+        """Go back to the last commit. Another open line has the loader drop what has come since."""
+        self._state.marks[:] = msgspec.convert(self._committed_state, State).marks
+        self._reader = self._new_reader()
+        self._relay.rewind()
+        self._writer.control(self._handshake.open_line(self._position, files=True))
+
+    def _new_reader(self) -> Reader:
+        files = self._options.files
+        declared = parse_declarations(list(files.types))
+        return Reader(ReadOptions(files.key, declared, True, self._known, True, relayed=True))
 
     def _give_up(self, ledger: Ledger, file: Listed, error: Exception) -> None:
+        if not self._options.follow or abs(time.time() - file.status.st_mtime) >= _UPLOAD_SECONDS:
+            self._pass_over(ledger, file, error)
+
+    def _pass_over(self, ledger: Ledger, file: Listed, error: Exception) -> None:
         """One bad file does not hold up the others. It is tried again when it changes, or next run."""
-        if self._options.follow and abs(time.time() - file.status.st_mtime) < _UPLOAD_SECONDS:
-            return
         ledger.pass_over(file)
         self._failed += 1
         if isinstance(error, Failure):
@@ -123,9 +142,10 @@ class Run:
             self._position = f"{count}-{secrets.token_hex(4)}"
             self._state.columns |= {name: table.shape.columns for name, table in self._reader.tables.items()}
             self._state.advised |= self._relay.advised
-            state = msgspec.to_builtins(self._state)
+            state = self._committed_state = msgspec.to_builtins(self._state)
         now = instant(time.time_ns() // 1000)
         self._writer.control(Commit(self._handshake.source, self._position, now, state))
+        self._relay.note_commit()
         self._committed_at = time.monotonic()
 
     def _known(self, table: str) -> Shape:
