@@ -60,9 +60,7 @@ def status(
     ] = None,
     position: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME", help="Print only this source's position, for rtdw-capture --after."
-        ),
+        typer.Option(metavar="NAME", help="Print only this source's position, for rtdw-capture --after."),
     ] = None,
     format_: Annotated[
         Format | None, typer.Option("--format", help="Default: table on a terminal, else ndjson.")

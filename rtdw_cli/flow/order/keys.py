@@ -77,7 +77,7 @@ def parse_keys(routed: Routed, table: str, columns: Columns) -> Keys:
     for index in sorted(bad):  # the loader will say what is wrong with them
         rows.insert(index, _decoder(columns).decode(b"{}"))
     parts = map(attrgetter(*(f"part{index}" for index in range(len(columns)))), rows)
-    written = list(map(_joined, parts) if columns[1:] else parts)
+    written: list[Any] = list(map(_joined, parts) if columns[1:] else parts)
     ops = list(map(attrgetter("op"), rows))
     deletes = [index for index, op in enumerate(ops) if op == "delete"] if "delete" in ops else []
     for index in deletes:
