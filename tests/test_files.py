@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from tests.sqlite_app import App
 from tests.toolkit import eventually, ndjson, public_file
 
 both_ways = pytest.mark.parametrize("way", ["rtdw-load {}", "rtdw-capture {} | rtdw-load"])
@@ -142,6 +143,16 @@ def test_a_file_that_fails_partway_leaves_no_row_and_holds_up_no_other(rtdw):
     (drop / "b.parquet").write_bytes(whole)
     rtdw.shell(line)
     assert rtdw.rows("select count(*), count(distinct n) from t") == [(200_002, 200_002)]
+
+
+def test_a_name_that_another_kind_of_source_has_is_refused(rtdw):
+    app = App(rtdw)
+    app.run("CREATE TABLE t (n)")
+    (rtdw.folder / "a.csv").write_text("n\n1\n")
+    database = f"{app.url} --install-triggers"
+    for name, first, second in (("x", "a.csv", database), ("y", database, "a.csv")):
+        rtdw.shell(f"rtdw-capture {first} --name {name} | rtdw-load")
+        assert "a name of its own" in rtdw.shell(f"rtdw-capture {second} --name {name}", status=1).stderr
 
 
 def test_a_database_or_a_name_that_is_not_text_holds_up_no_other_file(rtdw):

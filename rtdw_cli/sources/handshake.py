@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from rtdw_cli.errors import Failure
 from rtdw_cli.sources.remote import Remote
 from rtdw_cli.stream.events import Hold, Open
 from rtdw_cli.stream.shape import Column
@@ -51,6 +52,14 @@ class Handshake:
             return SourceRecord(self.source, receipt.position, receipt.state)
         catalog = self._connect()
         return catalog.source(self.source) if catalog else SourceRecord(self.source)
+
+    def check_kind(self, state: type[msgspec.Struct], kind: str) -> None:
+        """Refuse a name that another kind of source has, whose stored state has other fields."""
+        if not self.stored().state.keys() <= set(state.__struct_fields__):
+            raise Failure(
+                f"the warehouse has a source named {self.source} that is not {kind}.",
+                "Give this one a name of its own: --name NAME",
+            )
 
     def held(self) -> Hold | None:
         """The last hold since that commit: how far an unfinished snapshot came."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from rtdw_cli.errors import BadData, Failure, UsageError
 from rtdw_cli.sources.files.listing import Listing
 from rtdw_cli.sources.files.marks import Content
-from rtdw_cli.sources.files.run import Run
+from rtdw_cli.sources.files.run import Run, State
 from rtdw_cli.sources.handshake import Handshake
 from rtdw_cli.sources.source import CaptureOptions, Problem
 from rtdw_cli.stream.blocks import STDIN, Input
@@ -38,6 +38,7 @@ class FileSource:
         )
         follows = options.follow and not self._is_pipe
         self._handshake = Handshake(options.warehouse, options.name or usual, follows, options.after)
+        self._handshake.check_kind(State, "a capture of files")
 
     def capture(self, writer: Writer) -> None:
         options = self._options

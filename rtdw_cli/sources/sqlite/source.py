@@ -20,6 +20,7 @@ from rtdw_cli.sources.sqlite.run import Run, lost_position, missing_triggers
 from rtdw_cli.sources.sqlite.survey import State, take_survey, verify_selection
 from rtdw_cli.stream.writer import Writer
 
+_KIND = "a SQLite database"
 _WRITE_ACCESS = (
     "Capture keeps its log in the database: run it as a user who may write the file and its folder."
 )
@@ -33,6 +34,7 @@ class SqliteSource:
         self._handshake = Handshake(options.warehouse, name, options.follow, options.after, options.is_look)
 
     def capture(self, writer: Writer) -> None:
+        self._handshake.check_kind(State, _KIND)
         with self._open(math.inf if self._options.follow else PATIENCE_SECONDS) as database:
             run = Run(database, self._handshake, self._options, writer)
             if self._options.follow:
@@ -41,6 +43,7 @@ class SqliteSource:
                 run.catch_up()
 
     def check(self) -> list[Problem]:
+        self._handshake.check_kind(State, _KIND)
         problems = []
         stored = self._handshake.stored().position
         with self._open() as database, database.reading() as view:
