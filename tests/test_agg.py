@@ -234,3 +234,13 @@ def test_a_value_that_fails_names_the_aggregate_until_it_is_corrected(rtdw):
     put(rtdw, {"id": 2, "x": "2"})
     assert before_and_after_a_run(rtdw, "from agg.total") == [(3,)]
     assert "Those that it has: n." in rtdw.run("agg", "show", "total", "--measure", "m", status=2).stderr
+
+
+def test_a_month_that_becomes_30_days_is_a_change_though_sql_calls_them_equal(rtdw):
+    put(rtdw, {"_op": "schema", "columns": {"term": "interval"}}, {"id": 1, "term": "1 month"})
+    rtdw.run("agg", "add", "a", "select max(term) as term, max(date '2024-01-01' + term) as due from t")
+    rtdw.run("agg", "add", "b", "select max(term) as term from t")
+    put(rtdw, {"id": 1, "term": "30 days"})
+    assert before_and_after_a_run(rtdw, "from agg.a, agg.b") == [
+        ("30 days", "2024-01-31T00:00:00", "30 days")
+    ]

@@ -103,7 +103,7 @@ def test_following_changes_equals_recomputing(db, sql):
         ("select count(*) from package full join city using (zip)", "FULL"),
         ("select zip from package union select zip from city", "single SELECT"),
         ("select zip, count(*) from package group by rollup (zip)", "grouping sets"),
-        ("select zip.sum() from package", "taken apart"),
+        ("select zip.sum() from package", "after a dot"),
     ],
 )
 def test_what_can_only_be_recomputed_says_why(db, sql, reason):

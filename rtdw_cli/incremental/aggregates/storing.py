@@ -6,6 +6,7 @@ import pyarrow as pa
 from rtdw_cli.incremental.aggregates.definition import GROUP, Level
 from rtdw_cli.incremental.aggregates.refresh import Refresh
 from rtdw_cli.incremental.core import state
+from rtdw_cli.incremental.core.delta import exactly
 from rtdw_cli.sql import spelling
 from rtdw_cli.sql.quoting import identifier
 from rtdw_cli.stream import types
@@ -51,8 +52,13 @@ class Changes:
             pending.declare(table, shape, OWNER)
             changes = f"SELECT *, false FROM {new}"
         else:
+            same = " AND ".join(
+                f"{exactly(f'new.{identifier(name)}', type_)} IS NOT DISTINCT FROM"
+                f" {exactly(f'old.{identifier(name)}', type_)}"
+                for name, type_ in declared.items()
+            )
             changes = (
-                f"SELECT *, false FROM (FROM {new} EXCEPT FROM {old})"
+                f"SELECT *, false FROM {new} AS new ANTI JOIN {old} AS old ON {same}"
                 f" UNION ALL SELECT *, true FROM {old} ANTI JOIN {new} USING ({GROUP})"
             )
         fields = ", ".join(self._as_stored(name, type_) for name, type_ in declared.items())

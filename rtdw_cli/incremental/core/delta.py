@@ -31,6 +31,16 @@ def net(plan: Plan, table: str, changes: str) -> str:
     return _summed(plan.columns_of(table), changes)
 
 
+def compares_loosely(type_: str) -> bool:
+    """Whether different values can be equal, as 1 month and 30 days are. Their texts tell them apart."""
+    return "INTERVAL" in type_.upper()
+
+
+def exactly(value: str, type_: str) -> str:
+    """SQL that is equal only for the very same value."""
+    return f"CAST({value} AS VARCHAR)" if compares_loosely(type_) else value
+
+
 def from_clause(sources: Sequence[Source], inputs: Inputs) -> str:
     return _joined(sources, [inputs[source.table].present for source in sources])
 
@@ -112,10 +122,14 @@ def _past(source: Source, now: Input) -> str:
     return _summed(source.columns, rows) if source.left_join_on else rows
 
 
-def _summed(columns: Iterable[str], rows: str) -> str:
-    fields = "".join(f"{identifier(name)}, " for name in columns)
+def _summed(columns: Mapping[str, str], rows: str) -> str:
+    names = list(map(identifier, columns))
+    texts = [exactly(identifier(name), type_) for name, type_ in columns.items() if compares_loosely(type_)]
     weight = "CAST(sum(_weight) AS BIGINT)"
-    return f"(SELECT {fields}{weight} AS _weight FROM {rows} GROUP BY ALL HAVING {weight} <> 0)"
+    return (
+        f"(SELECT {', '.join([*names, weight])} AS _weight FROM {rows}"
+        f" GROUP BY {', '.join([*names, *texts]) or '()'} HAVING {weight} <> 0)"
+    )
 
 
 def _joined(sources: Sequence[Source], relations: Sequence[str]) -> str:
