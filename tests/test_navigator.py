@@ -248,3 +248,10 @@ def test_buckets_nest_and_hold_their_rows_wherever_clocks_change(tz):
             assert (
                 db.execute(f"SELECT t::VARCHAR FROM moments WHERE {' OR '.join(wrong)}").fetchall() == []
             ), grain
+
+
+def test_the_day_of_a_uuid_depends_on_the_zone(rtdw):
+    rtdw.load([{"id": "018cc251-f400-7000-8000-000000000000"}], "--table", "t")  # the first moment of 2024
+    sql = "select uuid_extract_timestamp(id::uuid)::date as day, count(*) from t group by 1"
+    rtdw.run("agg", "add", "daily", sql)
+    assert rtdw.rows(sql, "--explain", "--tz", "America/Chicago") == [("2023-12-31", 1)]

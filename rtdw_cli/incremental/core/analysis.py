@@ -16,7 +16,7 @@ _CLOCKS = (exp.CurrentDate, exp.CurrentTime, exp.CurrentTimestamp, exp.Localtime
 _CLOCK_NAMES = ("now", "today", "ago", "get_current_time", "get_current_timestamp", "transaction_timestamp")
 _VOLATILE = {
     *("random", "uuid", "uuidv4", "uuidv7", "gen_random_uuid", "nextval", "currval", "txid_current"),
-    *("getvariable", "stats", "rtdw_seq"),
+    *("getvariable", "stats", "rtdw_seq", "pg_conf_load_time", "pg_postmaster_start_time"),
 }
 _UNFOLLOWED = (
     ((exp.Query, exp.Exists), "a subquery"),

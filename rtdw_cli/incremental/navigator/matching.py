@@ -17,7 +17,7 @@ from rtdw_cli.sql.quoting import identifier
 _DETERMINED = re.compile(
     r"count(_?if)?|sum|avg|mean|min|max|median|mad|(quantile|percentile|stddev|var)(_\w+|iance)?"
 )
-_ZONED = re.compile(r"(?i)timestamptz|timetz|time zone|timezone|to_timestamp|strptime|current_")
+_ZONED = re.compile(r"(?i)timestamptz|timetz|time zone|timezone|(to|extract)_timestamp|strptime|current_")
 
 
 class Mismatch(Exception):
