@@ -1,5 +1,6 @@
 """The entry point of `rtdw NAME` and of every `rtdw-NAME`."""
 
+import gc
 import importlib
 import os
 import sys
@@ -67,6 +68,7 @@ def toolkit_app() -> typer.Typer:
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads would spin at start-up
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own holds on to 80 MB more
+    gc.set_threshold(20_000)  # imports alone would set off a hundred collections
     program, arguments = Path(sys.argv[0]).name, sys.argv[1:]
     name = program.removeprefix("rtdw-")
     if name not in COMMANDS and arguments and arguments[0] in COMMANDS:

@@ -23,6 +23,8 @@ BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 256 << 20
 STDIN = "-"
 _PIPE_BYTES = 1 << 20
+_TAIL_BYTES = 16 << 10
+_REFILL_SECONDS = 0.01
 _CODECS = {
     "gzip": rb"\x1f\x8b",
     "zstd": rb"\x28\xb5",
@@ -75,15 +77,26 @@ class Input:
         if self._unread:
             data, self._unread = self._unread[:size], self._unread[size:]
             return data
-        parts = [self._file.read(size if self.is_file else min(size, _PIPE_BYTES))]
+        parts = [self._file.read(self._to_line_end(size) if self.is_file else min(size, _PIPE_BYTES))]
         count = len(parts[0])
-        while parts[-1] and count < size and select.select([self._file], [], [], 0)[0]:
+        while parts[-1] and count < size and not self.is_file:
+            # So much at once is a backlog, whose writer needs a moment to fill the pipe again.
+            if not select.select([self._file], [], [], _REFILL_SECONDS * (count >= _PIPE_BYTES // 2))[0]:
+                break
             parts.append(self._file.read(min(size - count, _PIPE_BYTES)))
             count += len(parts[-1])
         self._done += count
         if self.is_file:
             self._report(self.name, self._done, self._size)
         return b"".join(parts)
+
+    def _to_line_end(self, size: int) -> int:
+        """A little less, if that ends with a line: such a chunk is a block as it is, with no copy."""
+        if size < BLOCK_BYTES:
+            return size
+        tail = os.pread(self._file.fileno(), _TAIL_BYTES, self._done + size - _TAIL_BYTES)
+        end = tail.rfind(b"\n") + 1
+        return size - _TAIL_BYTES + end if end and len(tail) == _TAIL_BYTES else size
 
     def close(self) -> None:
         self._file.close()

@@ -63,6 +63,7 @@ class Reader:
         self.tables: dict[str, TableReader] = {}
         self._scanners: defaultdict[tuple[str, str | None], Scanner] = defaultdict(Scanner)
         self._open: Open | None = None
+        self._is_bare = True  # no line so far has had a _table or an _op
         self._name = ""
         self._default_table: str | None = None
         self._first_line = 1
@@ -98,7 +99,18 @@ class Reader:
 
     def _scan(self, block: bytes) -> tuple[Routed, list[_Run]]:
         """The costly half of reading, which needs nothing from earlier blocks."""
+        if self._is_bare and not block.startswith(b'{"_'):
+            routed = route(block, hopeful=True)
+            runs = self._runs(routed)
+            scans = [scan for run in runs for _, _, scan in run.tables]
+            if not any(scan.bad or {"_table", "_op"} & scan.columns.keys() for scan in scans):
+                return routed, runs
+            self._is_bare = False
+            self._scanners.clear()
         routed = route(block)
+        return routed, self._runs(routed)
+
+    def _runs(self, routed: Routed) -> list[_Run]:
         # Were one of these merely set aside, the rows after it would be stored wrongly.
         vital = ("schema", "truncate") if self.options.plain else ("schema", "truncate", "open")
         fatal = [place for place, op in routed.bad_controls.items() if op in vital]
@@ -111,7 +123,7 @@ class Reader:
                 runs[index].tables.append(
                     (table, part, self._scanners[self._name, table].scan(routed.pick(part)))
                 )
-        return routed, runs
+        return runs
 
     def _batch(self, routed: Routed, run: _Run) -> Batch:
         first, last = np.searchsorted(routed.commit_lines, [run.start, run.stop])

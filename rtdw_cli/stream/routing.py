@@ -53,7 +53,8 @@ class Routed:
         return self.lines.take(places)
 
 
-def route(block: bytes) -> Routed:
+def route(block: bytes, hopeful: bool = False) -> Routed:
+    """If `hopeful`, a first line with no `_table` or `_op` stands for all, and the caller must check that."""
     data = np.frombuffer(block, np.uint8)
     ends = find(data, lambda piece: piece == ord("\n")) + 1
     offsets = np.concatenate([[0], ends, [] if block.endswith(b"\n") else [len(block)]]).astype(np.int64)
@@ -67,7 +68,7 @@ def route(block: bytes) -> Routed:
             routed.cut_line, left = int(left[-1]), left[:-1]
     if not len(left):
         return routed
-    if not block.startswith(b'{"_') and not _may_have_addresses(data):
+    if not block.startswith(b'{"_') and not _may_have_addresses(data[: offsets[1]] if hopeful else data):
         routed.rows[None] = left
         return routed
     left, commit_lines = _by_prefix(routed, data, left)

@@ -6,6 +6,7 @@ It raises at most surprises, and the checks here catch the rest. Any surprise se
 import json
 import re
 from os.path import commonprefix
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +28,12 @@ _UNPICKABLE = re.compile(r'[\\"\x00-\x1f]')  # msgspec refuses these in a field'
 _PIECE_BYTES = 512 << 10  # what stays in the processor's cache is parsed a fifth faster
 
 
+class _Plan(NamedTuple):
+    schema: pa.Schema
+    skips_others: bool
+    picker: Picker | None
+
+
 class Scanner:
     """Scans one table's lines. Threads may share it: what it learns only ever affects speed."""
 
@@ -36,7 +43,8 @@ class Scanner:
         self._columns: Expected = {}
         self._before: Expected = {}
         self._spelled: frozenset[str] = frozenset()
-        self._plan: tuple[pyarrow.json.ParseOptions, Picker | None] | None = None
+        self._plan: _Plan | None = None
+        self._has_unchanged = False
 
     def scan(self, lines: pa.StringArray) -> Scan:
         first = not self._columns and len(lines) > _SAMPLE_LINES
@@ -54,13 +62,11 @@ class Scanner:
         self._learn(Scan({}))
 
     def _scan_as_planned(self, lines: pa.StringArray, keep_empty: bool) -> Scan | None:
-        if self._plan is None:
-            return None
-        (options, picker), order = self._plan, self._columns
-        scan = _scan_natively(lines, options, keep_empty)
-        if scan is None or picker is None:
+        plan, order = self._plan, self._columns
+        scan = _scan_natively(lines, plan, keep_empty) if plan else None
+        if scan is None or plan is None or plan.picker is None:
             return scan
-        picked = picker.pick(lines)
+        picked = plan.picker.pick(lines)
         if picked is None:
             return None
         found = scan.columns | picked
@@ -81,12 +87,14 @@ class Scanner:
             self._plan = None
             return
         fields = {name: type_ for name, type_ in columns.items() if name not in picked}
-        fields |= {"_unchanged": pa.list_(pa.string()), "_before": pa.struct(before) if before else pa.null()}
-        others = "error" if self.only is None and not picked else "ignore"
-        self._plan = (
-            pyarrow.json.ParseOptions(pa.schema(fields), unexpected_field_behavior=others),
-            Picker([*fields, *picked], picked, self.only is not None) if picked else None,
-        )
+        # An absent member costs as much as a present one, so these are expected only if need be.
+        self._has_unchanged |= scan.unchanged is not None
+        if self._has_unchanged or self.only is not None:
+            fields["_unchanged"] = pa.list_(pa.string())
+        if before or self.only is not None:
+            fields["_before"] = pa.struct(before) if before else pa.null()
+        picker = Picker([*fields, *picked], picked, self.only is not None) if picked else None
+        self._plan = _Plan(pa.schema(fields), self.only is not None or bool(picked), picker)
 
     def _needs_spelling(self, name: str, type_: pa.DataType | None) -> bool:
         return type_ is None or (type_ == pa.float64() and name in self._spelled)
@@ -109,17 +117,21 @@ def _expect(known: Expected, columns: dict[str, Cells]) -> Expected:
     return expected
 
 
-def _scan_natively(
-    lines: pa.StringArray, options: pyarrow.json.ParseOptions, keep_empty: bool
-) -> Scan | None:
+def _scan_natively(lines: pa.StringArray, plan: _Plan, keep_empty: bool) -> Scan | None:
     if not look_like_objects(lines):
         return None
     shared, lines = _without_shared_start(lines)
-    if options.unexpected_field_behavior == "ignore" and not is_utf8(lines):
+    if plan.skips_others and not is_utf8(lines):
         return None
     data = joined_bytes(lines)
     piece = max(_PIECE_BYTES, 2 * int(np.diff(offsets_of(lines)).max()))
     reading = pyarrow.json.ReadOptions(use_threads=False, block_size=piece)
+    schema = plan.schema
+    for name in shared.keys() & schema.names if shared else ():
+        schema = schema.remove(schema.get_field_index(name))
+    options = pyarrow.json.ParseOptions(
+        schema, unexpected_field_behavior="ignore" if plan.skips_others else "error"
+    )
     try:
         table = pyarrow.json.read_json(pa.BufferReader(data), reading, options)
         table.validate(full=True)  # the parser lets bad UTF-8 through
@@ -128,15 +140,12 @@ def _scan_natively(
     if table.num_rows != len(lines):  # two objects on a line
         return None
     columns = {name: whole(array) for name, array in zip(table.column_names, table.columns, strict=True)}
-    for name, value in shared.items():
-        if name in columns and columns[name].null_count < len(lines):  # a line has it twice
-            return None
-        columns[name] = pa.repeat(value, len(lines))
-    before, unchanged = columns.pop("_before"), columns.pop("_unchanged")
-    scan = Scan(
-        _cells(columns, keep_empty), unchanged=unchanged if unchanged.null_count < len(lines) else None
-    )
-    if before.null_count < len(lines):
+    columns |= {name: pa.repeat(value, len(lines)) for name, value in shared.items()}
+    before, unchanged = columns.pop("_before", None), columns.pop("_unchanged", None)
+    scan = Scan(_cells(columns, keep_empty))
+    if unchanged is not None and unchanged.null_count < len(lines):
+        scan.unchanged = unchanged
+    if before is not None and before.null_count < len(lines):
         scan.before = _cells(dict(zip(before.type.names, before.flatten(), strict=True)), keep_empty=False)
         scan.has_before = before.is_valid()
     doubles = [
