@@ -1,6 +1,26 @@
 """Addresses, users, and servers that are not ready."""
 
+from rtdw_cli.sources.mysql import snapshot
+from rtdw_cli.sources.mysql.position import present_place
+from rtdw_cli.sources.mysql.server import Server
 from tests.mysql.conftest import only_on
+
+
+@only_on("mariadb")
+def test_a_snapshot_starts_over_if_an_xa_commit_may_have_been_under_way(db, monkeypatch):
+    db.execute("CREATE TABLE items (id int PRIMARY KEY)")
+    with db.session() as run:
+        run("XA START 'x'; INSERT INTO items VALUES (1); XA END 'x'; XA PREPARE 'x'")
+
+        def commit(*_):
+            if run("XA RECOVER"):
+                run("XA COMMIT 'x'")
+
+        for lull in (2, 0):  # with none, it begins under the lock
+            monkeypatch.setattr(snapshot, "_LULL_SECONDS", lull)
+            with snapshot.open_snapshot(Server(db.url), commit) as taken:
+                assert taken.db.rows("SELECT id FROM items") == [(1,)]
+                assert taken.place == present_place(taken.db) and taken.gtids
 
 
 def test_check_names_each_remedy_and_capture_refuses(db, rtdw, setting):

@@ -24,11 +24,12 @@ _BEGIN = "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY"
 # Each counts the transactions that are in the log, but that a new snapshot might not yet see.
 _COMMITTING = "SELECT length(@@global.gtid_owned)"
 _COMMITTING_ANONYMOUSLY = "SHOW GLOBAL STATUS LIKE 'Ongoing_anonymous_transaction_count'"
+_XA_COMMITS, _XA_PREPARED = "SHOW GLOBAL STATUS LIKE 'Com_xa_commit'", "XA RECOVER FORMAT = 'SQL'"
 _LONG_STATEMENTS = """
     SELECT count(*) FROM information_schema.processlist
     WHERE command IN ('Query', 'Execute') AND time > 0 AND user <> 'system user'
 """
-_LULL_SECONDS, _PATIENCE_SECONDS = 2, 60
+_XA_COMMIT_SECONDS, _LULL_SECONDS, _PATIENCE_SECONDS = 1, 2, 60
 _LOCK_REFUSED = (1045, 1205, 1227)
 _MIGRATED = (1049, 1054, 1146, 1205, 1213, 1412)
 
@@ -92,37 +93,57 @@ class Snapshot:
 @contextmanager
 def open_snapshot(server: Server, pause: Pause) -> Iterator[Snapshot]:
     with server.connect() as db:
+        file, offset, *rest = _begin(server, db, pause)
         if db.is_mariadb:
-            status = {
-                row[0].lower(): row[1] for row in db.rows(f"{_BEGIN}; SHOW STATUS LIKE 'binlog_snapshot_%'")
-            }
-            place = Place(status["binlog_snapshot_file"], int(status["binlog_snapshot_position"]))
-            gtids = db.value(f"SELECT binlog_gtid_pos({db.literal(place.file)}, {place.offset})")
+            gtids = db.value(f"SELECT binlog_gtid_pos({db.literal(file)}, {offset})")
         else:
-            has_gtids = db.value("SELECT @@gtid_mode") == "ON"
-            file, offset, _, _, executed = _begin_in_mysql(server, db, pause)
-            place, gtids = Place(file, offset), executed if has_gtids else None
-        yield Snapshot(db, place, gtids)
+            gtids = rest[-1] if db.value("SELECT @@gtid_mode") == "ON" else None
+        yield Snapshot(db, Place(file, offset), gtids)
 
 
-def _begin_in_mysql(server: Server, db: Connection, pause: Pause) -> Row:
-    """MySQL does not tell a snapshot's place, so it must begin at a moment when nothing commits."""
-    status, deadline = status_query(db), time.monotonic() + _PATIENCE_SECONDS
-    attempt = "; ".join([status, _COMMITTING, _COMMITTING_ANONYMOUSLY, _BEGIN, status])
+def _begin(server: Server, db: Connection, pause: Pause) -> Row:
+    """Begin at a moment when no commit is in the log and yet unseen. Returns the log's status."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
         lock_at = time.monotonic() + _LULL_SECONDS
         while time.monotonic() < lock_at:
-            [before], [(named,)], [(_, anonymous)], _, [after] = db.results(attempt)
-            if before == after and not named and not int(anonymous):
-                return after
+            if status := _try_mariadb(db, pause) if db.is_mariadb else _try_mysql(db):
+                return status
             db.rows("ROLLBACK")
             pause(0.002, ())
         if locked := _begin_under_lock(server, db):
             return locked
+    privilege = "RELOAD" if db.is_mariadb else "FLUSH_TABLES"
     raise TryAgain(
         "the server never stopped committing for long enough to begin a snapshot.",
-        "Let capture pause it for a moment:\n  GRANT FLUSH_TABLES, PROCESS ON *.* TO ...;",
+        f"Let capture pause it for a moment:\n  GRANT {privilege}, PROCESS ON *.* TO ...;",
     )
+
+
+def _try_mysql(db: Connection) -> Row | None:
+    """MySQL does not tell a snapshot's place, so nothing may commit meanwhile."""
+    status = status_query(db)
+    [before], [(named,)], [(_, anonymous)], _, [after] = db.results(
+        "; ".join([status, _COMMITTING, _COMMITTING_ANONYMOUSLY, _BEGIN, status])
+    )
+    return after if before == after and not named and not int(anonymous) else None
+
+
+def _try_mariadb(db: Connection, pause: Pause) -> Row | None:
+    """MariaDB tells the place, but may put it past an XA COMMIT that the snapshot does not yet see."""
+    before, prepared, _, found, after = db.results(
+        "; ".join([_XA_COMMITS, _XA_PREPARED, _BEGIN, "SHOW STATUS LIKE 'binlog_snapshot_%'", _XA_COMMITS])
+    )
+    if before != after:
+        return None
+    # One that had begun to commit earlier is listed until it has ended, which is soon.
+    settled_at = time.monotonic() + _XA_COMMIT_SECONDS
+    while prepared and time.monotonic() < settled_at:
+        pause(0.002, ())
+        if not set(prepared) <= set(db.rows(_XA_PREPARED)):
+            return None
+    status = {row[0].lower(): row[1] for row in found}
+    return status["binlog_snapshot_file"], int(status["binlog_snapshot_position"])
 
 
 def _begin_under_lock(server: Server, db: Connection) -> Row | None:
