@@ -23,6 +23,7 @@ BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 256 << 20
 STDIN = "-"
 _PIPE_BYTES = 1 << 20
+_FIRST_BYTES = 256 << 10  # the first block settles the types, the slow way
 _TAIL_BYTES = 16 << 10
 _REFILL_SECONDS = 0.01
 _CODECS = {
@@ -131,7 +132,7 @@ class Input:
     def _decompressed(self) -> Iterator[bytes]:
         with self._file:
             is_start = not self._done
-            self._unread = self.read(BLOCK_BYTES)
+            self._unread = self.read(_FIRST_BYTES if self.is_file else BLOCK_BYTES)
             codec = self._codec = codec_of(self._unread) if is_start else None
             read = self.read
             if codec == "xz":
