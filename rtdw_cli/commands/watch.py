@@ -108,6 +108,8 @@ def watch(
         return
     if sql is None and file is None:
         raise UsageError("there is no query.", "Give a SELECT, or a file of them: -q FILE")
+    if stdin and str(file) == "-":
+        raise UsageError("stdin can't hold both the queries and the rows.", "Give -q a file.")
     if not stdin and (table or key or type_ or plain):
         raise UsageError("--table, --key, --type and --plain describe the input of --stdin.")
     if cursor is not None and (stdin or not cursor.strip()):

@@ -1,10 +1,10 @@
 """Where standing queries come from: the command line, and a file that may change."""
 
-import codecs
 import re
 from pathlib import Path
 
 from rtdw_cli.errors import UsageError
+from rtdw_cli.sql.files import read_sql
 
 DEFAULT_NAME = "result"
 
@@ -66,15 +66,8 @@ class Queries:
     def read(self) -> dict[str, str]:
         if self._file is None:
             return self._given
-        data = self._file.read_bytes()
-        try:
-            text = data.decode(
-                "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-            )
-        except UnicodeDecodeError as error:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise UsageError(f"{self._file}:{line}: this is not UTF-8.", "Save the file as UTF-8.") from None
-        queries = split_queries(re.sub("\r\n?", "\n", text), str(self._file), self._file.stem)
+        default_name = DEFAULT_NAME if str(self._file) == "-" else self._file.stem
+        queries = split_queries(read_sql(self._file), str(self._file), default_name)
         if twice := {name.lower() for name in queries} & {name.lower() for name in self._given}:
             raise UsageError(f"two queries are named {min(twice)}.", "Give the argument another: --name NAME")
         return queries | self._given
