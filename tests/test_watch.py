@@ -269,7 +269,7 @@ def test_thousands_of_queries(rtdw):
     text = "".join(
         f"-- name: q{n}\nselect count(*) from t where n = {n} and s <> 'it''s;{n}';\n" for n in range(3000)
     )
-    (rtdw.folder / "q.sql").write_text(text.replace("\n", "\r\n"), "utf-16")
+    (rtdw.folder / "q.sql").write_text(text.replace("\n", "\r\n"), "utf-8-sig")
     lines = [{"n": 7, "s": "x"}, {"n": 7, "s": "it's;7"}, {"n": 2999, "s": "it's;7"}]
     rows = changes(watch(rtdw, "--stdin", "-q", "q.sql", lines=lines).stdout)
     assert len(rows) == 3000
@@ -325,3 +325,49 @@ def test_a_large_transaction_of_a_bag_still_knows_its_rows(rtdw):
     ]
     done = watch(rtdw, "--stdin", "select count(*), sum(n) from t", lines=[OPEN, *rows, *deletes, COMMIT])
     assert Replica().read(done.stdout).rows() == [(798, 399)]
+
+
+def test_a_string_beside_a_number_or_a_time_has_their_common_type_in_a_shared_shape(rtdw):
+    conditions = [f"n between '{low}' and 2.5" for low in ("1.4", "0.4")]
+    conditions += [f"n in ('{item}', 2.5)" for item in ("1.4", "2")]
+    conditions += [f"t::date between '2024-01-0{day} 12:00' and timestamp '2024-01-09'" for day in (1, 2)]
+    rtdw.load([{"n": n, "t": f"2024-01-0{n}T00:00:00"} for n in (1, 2, 3)], "--table", "t")
+    queries = [f"select n from t where {each}" for each in conditions]
+    replica = Replica().read(rtdw.run("watch", ";".join(queries)).stdout)
+    for number, sql in enumerate(queries, 1):
+        assert replica.rows(f"result_{number}") == sorted(rtdw.rows(sql)), sql
+
+
+@pytest.mark.parametrize("source", ["--stdin", "-f"])
+def test_a_month_that_becomes_30_days_is_a_change_though_sql_calls_them_equal(rtdw, source):
+    queries = [
+        "select id, term from t",
+        "select term from t",
+        "select max(term) from t",
+        "from result_2 limit 1",
+    ]
+    schema = {"_op": "schema", "_table": "t", "key": ["id"], "columns": {"id": "bigint", "term": "interval"}}
+    rtdw.load([{"_table": "other", "n": 1}])
+    watcher = Watcher(rtdw, f"rtdw-watch {source} '{';'.join(queries)}'")
+    for term in ("1 month", "30 days"):
+        (watcher.send if source == "--stdin" else rtdw.load)([schema, {"_table": "t", "id": 1, "term": term}])
+        watcher.until([(1, term)], "result_1")
+        assert [watcher.replica.rows(f"result_{number}") for number in (2, 3, 4)] == [[(term,)]] * 3
+
+
+def test_a_file_of_queries_that_is_not_utf8_is_refused(rtdw):
+    (rtdw.folder / "q.sql").write_text("select count(*) from t", "utf-16")
+    assert "q.sql:1: this is not UTF-8" in rtdw.run("watch", "--stdin", "-q", "q.sql", status=2).stderr
+
+
+def test_the_queries_may_come_from_stdin_unless_the_rows_do(rtdw):
+    rtdw.load([{"n": 7}], "--table", "t")
+    assert Replica().read(rtdw.run("watch", "-q", "-", stdin="from t").stdout).rows() == [(7,)]
+    assert "both" in rtdw.run("watch", "--stdin", "-q", "-", stdin="from t", status=2).stderr
+
+
+def test_a_change_of_case_is_a_change_under_a_collation(rtdw):
+    watcher = Watcher(rtdw, "rtdw-watch --stdin --key id 'select name collate nocase from t'")
+    for name in ("oslo", "Oslo"):
+        watcher.send([{"id": 1, "name": name}])
+        watcher.until([(name,)])

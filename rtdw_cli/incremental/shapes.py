@@ -179,7 +179,7 @@ def _can_move(literal: exp.Literal, select: exp.Select) -> bool:
         operand = outer
     test = operand.parent
     if isinstance(test, (*_COMPARISONS, exp.Between, exp.In)):
-        is_untyped = literal.is_string and operand is literal and _other_side(literal) is None
+        is_untyped = literal.is_string and operand is literal and not _takes_other_sides_type(literal, test)
         if is_untyped or any(map(is_volatile, test.walk())):
             return False
     elif not (
@@ -192,6 +192,13 @@ def _can_move(literal: exp.Literal, select: exp.Select) -> bool:
         clause = clause.parent
     # Without an alias, an item of the select list has the constant in its very name.
     return isinstance(clause, exp.Where | exp.Join | exp.Having | exp.Alias)
+
+
+def _takes_other_sides_type(literal: exp.Literal, test: exp.Expr) -> bool:
+    """In `n BETWEEN '1.4' AND 5.5` it does not, since the other bound has a say."""
+    items = (each for each in test.iter_expressions() if each is not test.this)
+    is_alone = isinstance(test, _COMPARISONS) or all(each.is_string for each in items)
+    return is_alone and _other_side(literal) is not None
 
 
 def _other_side(literal: exp.Literal) -> exp.Expr | None:

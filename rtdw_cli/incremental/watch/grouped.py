@@ -66,7 +66,11 @@ class Grouped(Filtered):
             f"FROM {state.result(self._shown, groups, [f'{weight} AS _weight'])}"
             for weight, groups in ((1, self._filled(self._touched)), (-1, old))
         )
-        return Changes(f"({netted(rows)})", True) if self.key is None else Changes(rows, True, self._pairs())
+        return (
+            Changes(f"({netted(rows, self.types)})", True)
+            if self.key is None
+            else Changes(rows, True, self._pairs())
+        )
 
     def _pairs(self) -> str:
         """A touched group has its old state beside its new, so no join is needed to compare their results."""

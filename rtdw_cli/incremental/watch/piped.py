@@ -113,7 +113,10 @@ class PipedTable:
                 self._fill_unchanged(log, before)
             key = self._layout.key
             selects += by_key(before, self._log, fields, key) if key else [self._by_value(before)]
-        changes = store_netted(self._connection, self._changes, union(selects)) if selects else None
+        held_types = (types.stored_as(column.type) for column in self._layout.columns)
+        changes = (
+            store_netted(self._connection, self._changes, union(selects), held_types) if selects else None
+        )
         if changes is not None:
             self._held.apply(changes, fields, self._layout.key)
         return changes

@@ -9,6 +9,7 @@ import pyarrow as pa
 from duckdb import DuckDBPyRelation
 from duckdb.sqltypes import DuckDBPyType
 
+from rtdw_cli.incremental.core.delta import exactly
 from rtdw_cli.incremental.shapes import MEMBER
 from rtdw_cli.incremental.watch.tables import Changes
 from rtdw_cli.incremental.watch.views import View
@@ -48,7 +49,7 @@ class Result:
     def __init__(self, view: View) -> None:
         self.view = view
         self.names = pa.array(view.names, pa.string())
-        self._types = view.empty_result().types
+        self._types = view.types
         self.labels = distinct_names(view.headings, ["_weight"])
         self.types = [_stream_type(each) for each in self._types]
         names = [escape(label) for label in distinct_names(view.headings)]
@@ -65,7 +66,10 @@ class Result:
     def fetch(self, changes: Changes) -> Batches:
         """The changes, for `send_changes`. The work up to their first batch is done at once."""
         if changes.retracts and self.view.key is not None:
-            differs = "".join(f" OR _n{n} IS DISTINCT FROM _o{n}" for n in range(len(self.types)))
+            differs = "".join(
+                f" OR {exactly(f'_n{n}', type_)} IS DISTINCT FROM {exactly(f'_o{n}', type_)}"
+                for n, type_ in enumerate(self.types)
+            )
             select = (
                 f"SELECT {MEMBER}, _weight, {self.fields('_n')}, {self.fields('_o')}"
                 f" FROM {changes.pairs or paired(self, changes.relation)} WHERE _weight <> 0{differs}"

@@ -60,7 +60,9 @@ class StoredTable:
         else:
             narrow = self._from_files(ChangeLog(self._connection, snapshot, self._name), after)
         self._eras = len(table.keys)
-        self.source.changes = store_netted(self._connection, self._changes, narrow)
+        self.source.changes = store_netted(
+            self._connection, self._changes, narrow, self.source.columns.values()
+        )
         if self._held is not None and self.source.changes is not None:
             self._held.apply(
                 self.source.changes, self._fields, [identifier(name) for name in self.source.key]

@@ -1,12 +1,13 @@
 """What a standing query reads, and the rows that are held in memory for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from rtdw_cli.incremental.core.delta import compares_loosely
 from rtdw_cli.incremental.core.state import same_keys
 from rtdw_cli.sql.connection import Connection
 
@@ -52,17 +53,19 @@ def arrive(connection: Connection, table: pa.Table) -> str:
     return "_watch_arrived"
 
 
-def netted(relation: str) -> str:
-    """The SELECT of weighted rows with equal ones added up, less those that cancel."""
-    return (
-        f"FROM (SELECT * EXCLUDE (_weight), sum(_weight)::BIGINT AS _weight FROM {relation} GROUP BY ALL)"
-        " WHERE _weight <> 0"
-    )
+def netted(relation: str, types: Iterable[object]) -> str:
+    """The SELECT of weighted rows with the same ones added up, less those that cancel."""
+    fields, kept = "* EXCLUDE (_weight)", "*"
+    if any(compares_loosely(str(each)) for each in types):
+        fields += ", list_value(UNPACK(CAST(COLUMNS(* EXCLUDE (_weight)) AS VARCHAR))) AS _watch_texts"
+        kept = "* EXCLUDE (_watch_texts)"
+    summed = f"SELECT {fields}, sum(_weight)::BIGINT AS _weight FROM {relation} GROUP BY ALL"
+    return f"SELECT {kept} FROM ({summed}) WHERE _weight <> 0"
 
 
-def store_netted(connection: Connection, name: str, relation: str) -> Changes | None:
+def store_netted(connection: Connection, name: str, relation: str, types: Iterable[str]) -> Changes | None:
     """Make weighted rows a table, unless they all cancel."""
-    if not store(connection, name, netted(relation)):
+    if not store(connection, name, netted(relation, types)):
         return None
     return Changes(name, connection.execute(f"SELECT min(_weight) < 0 FROM {name}").fetchall()[0][0])
 

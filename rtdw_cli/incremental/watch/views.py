@@ -9,8 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
-from duckdb import DuckDBPyRelation
+from duckdb.sqltypes import DuckDBPyType
 
 from rtdw_cli.incremental.core import delta
 from rtdw_cli.incremental.core.analysis import analyze
@@ -28,6 +29,7 @@ _UNREPEATABLE = re.compile(
     r"\b(random|uuid\w*|gen_random_uuid|sample|tablesample|read_\w+|rtdw_seq|realtime|static)\b", re.I
 )
 _TIES = re.compile(r"\b(limit|offset|over|distinct\s+on)\b", re.I)
+_COLLATES = re.compile(r"\bcollate\b", re.I)
 _RECOMPUTE_SECONDS = 1
 
 
@@ -79,12 +81,13 @@ class View(ABC):
 
     def kept(self, changes: Changes) -> Changes | None:
         """The changes as other queries need them: netted, and readable until the next step."""
-        count = store(self.connection, self._netted, netted(changes.relation))
+        count = store(self.connection, self._netted, netted(changes.relation, self.types))
         self.settle()
         return Changes(self._netted, changes.retracts) if count else None
 
-    def empty_result(self) -> DuckDBPyRelation:
-        return self.connection.sql(f"SELECT * EXCLUDE ({MEMBER}) FROM {self.present()} LIMIT 0")
+    @cached_property
+    def types(self) -> list[DuckDBPyType]:
+        return self.connection.sql(f"SELECT * EXCLUDE ({MEMBER}) FROM {self.present()} LIMIT 0").types
 
     def drop(self) -> None:
         self.connection.execute(";".join(f"DROP TABLE IF EXISTS {name}" for name in self._tables))
@@ -121,7 +124,11 @@ class Filtered(View):
         if not changes:
             return None
         rows = delta.changed_rows(self._plan, self._inputs(changes, self.joins))
-        return Changes(f"({netted(rows)})", True) if self._retracts(changes) else Changes(rows, False)
+        return (
+            Changes(f"({netted(rows, self.types)})", True)
+            if self._retracts(changes)
+            else Changes(rows, False)
+        )
 
     def horizons_of(self, table: str) -> list[set[str]]:
         return self._planned.horizons_of(table)
@@ -133,7 +140,7 @@ class Filtered(View):
         for name, window in self.windows.items():
             source, table = self.sources[window.table], self._window_changes[name]
             moved = window.changes(source.present(), source.changes and source.changes.relation, then, clock)
-            if store(self.connection, table, netted(f"({moved})")):
+            if store(self.connection, table, netted(f"({moved})", source.columns.values())):
                 found[name] = Changes(table, True)
         return {name: found[name] for name in self._plan.tables if name in found}
 
@@ -168,7 +175,14 @@ class Recomputed(View):
         with suppress(Unmaintainable, KeyError):
             plan = analyze(self.connection, sql, across_groups=True)
             self.key = result_key(plan, self.sources) if plan.is_grouped else None
-        fields = ", ".join(f"#{place + 1} AS _r{place}" for place in range(len(self.headings)))
+        values = [f"#{place + 1}" for place in range(len(self.headings))]
+        if _COLLATES.search(sql):  # a result's text has no collation, or 'a' and 'A' would cancel
+            is_text = [str(each) == "VARCHAR" for each in self.connection.sql(sql).types]
+            values = [
+                f"decode(encode({each}))" if text else each
+                for each, text in zip(values, is_text, strict=True)
+            ]
+        fields = ", ".join(f"{value} AS _r{place}" for place, value in enumerate(values))
         self._select = f"SELECT 0 AS {MEMBER}, {fields} FROM (\n{sql}\n)"
         self._result, self._earlier = self._own("result"), self._own("result")
         self._run()
@@ -184,7 +198,7 @@ class Recomputed(View):
         self._expose()
         self._run()
         both = union([f"SELECT *, 1 AS _weight FROM {self._result}", f"SELECT *, -1 FROM {self._earlier}"])
-        return Changes(f"({netted(both)})", True)
+        return Changes(f"({netted(both, self.types)})", True)
 
     def _run(self) -> None:
         store(self.connection, self._result, self._select)
