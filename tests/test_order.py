@@ -169,7 +169,7 @@ def test_a_transaction_too_large_for_memory(rtdw):
         (opening("shop"), "", 2, "--name"),
         (opening("crm") + commit("crm", 1, ORDERS), "", 1, "write orders"),
         ([], "--reference orders.customer=customers.id", 2, "no column customer"),
-        ([], "--reference order.customer_id=customers.id", 0, "no table order"),
+        ([], "--reference order.customer_id=customers.id", 2, "no table order"),
         ([], "--reference orders", 2, "CHILD.COLUMNS"),
         ([], "absent", 1, "No such file"),
     ],

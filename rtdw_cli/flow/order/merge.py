@@ -77,7 +77,8 @@ class Merger:
                 self._wait()
             self._report()
         self._check_hope()
-        self._voice_doubts()
+        for doubt in self._references.doubts():
+            raise UsageError(f"--reference: {doubt}, so it held nothing back.", "Check its spelling.")
 
     def _step(self) -> bool:
         self._now, self._orphaned, self._stalled = time.time(), {}, []
@@ -196,14 +197,11 @@ class Merger:
         """Since when it has been waiting for anything but the delay."""
         return max(group.arrived, group.time + self._options.delay if self._options.delay else 0)
 
-    def _voice_doubts(self) -> None:
-        for doubt in self._references.doubts() if self._doubts_at < math.inf else ():
-            self._warn(f"--reference: {doubt}.", None)
-        self._doubts_at = math.inf
-
     def _report(self) -> None:
         if self._now > self._doubts_at and all(lane.watermark > -math.inf for lane in self._lanes):
-            self._voice_doubts()
+            self._doubts_at = math.inf
+            for doubt in self._references.doubts():
+                self._warn(f"--reference: {doubt}.", None)
         for lane, orphans in self._orphaned.items():
             if (waited := self._now - self._free_at(lane.groups[0])) > self._options.warn_after:
                 self._warn_at_times(
