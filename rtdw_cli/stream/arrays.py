@@ -15,7 +15,7 @@ Indices = npt.NDArray[np.int64]
 Bytes = npt.NDArray[np.uint8]
 
 INSTANT = pa.timestamp("us", "UTC")
-_PIECE_BYTES = 120 << 10
+_PIECE_BYTES = 480 << 10
 _ARROW = {
     "boolean": pa.bool_(),
     "tinyint": pa.int8(),

@@ -125,8 +125,12 @@ class Warehouse:
                 return Written(segment._replace(size=len(contents), checksum=zlib.crc32(contents)), contents)
             data, contents = contents, self.new_file()
             contents.write_bytes(data)
-        sync(contents)
-        return Written(segment._replace(size=contents.stat().st_size, checksum=_checksum(contents)), contents)
+        from concurrent.futures import ThreadPoolExecutor  # a query has no need of it
+
+        with ThreadPoolExecutor(1) as beside:
+            checksum = beside.submit(_checksum, contents)
+            sync(contents)
+        return Written(segment._replace(size=contents.stat().st_size, checksum=checksum.result()), contents)
 
     def publish(self, sealed: Iterable[Written]) -> None:
         """Name segments in the catalog. Call it in a write transaction, lest they be taken for strays."""
