@@ -79,6 +79,8 @@ def _nested(text: pa.Array, type_: str) -> pa.Array:
 def _by_duckdb(text: pa.Array, type_: str) -> pa.Array:
     if type_ in _SPELLINGS:  # DuckDB would round the others
         text = pc.ascii_upper(only(text, matching(text, _SPELLINGS[type_])))
+    elif type_ == "interval":  # it has too many spellings to list, and would be cut to the microsecond
+        text = only(text, ~matching(text, r".*\.\d{6}\d*[1-9].*"))
     held = arrow_type(type_)
     return casts.evaluate(
         f"TRY_CAST(x AS {type_})" + ("::VARCHAR" if held == pa.string() else ""), text
