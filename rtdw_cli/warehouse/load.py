@@ -237,9 +237,8 @@ class Loader:
             *batch.rows,
             *([rejects.as_rows(batch.rejects, self.pending.began)] if batch.rejects else []),
         ]
-        turns = [
-            np.searchsorted(batch.commit_lines, rows.lines) for rows in all_rows
-        ]  # which commit line is theirs
+        # For each row, which commit line is its own.
+        turns = [np.searchsorted(batch.commit_lines, rows.lines) for rows in all_rows]
         has_changes = np.zeros(len(batch.commits) + 1, np.bool_)
         has_changes[0] = self._has_loose_changes
         for turn in turns:

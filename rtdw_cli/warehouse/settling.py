@@ -14,6 +14,7 @@ from rtdw_cli.sql.quoting import union
 from rtdw_cli.stream import types
 from rtdw_cli.stream.arrays import mask, whole
 from rtdw_cli.stream.table_reader import lists_name
+from rtdw_cli.warehouse.donors import NOWHERE, find_donors
 from rtdw_cli.warehouse.era import Era, File, converted
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.pieces import even_pieces, split
@@ -41,28 +42,21 @@ def fill_unchanged(era: Era, part: File, required: bool) -> str:
         mask(events["_deleted"]),
         whole(events["_unchanged"]),
     )
-    nowhere = len(ords)
-    previous = np.where(
-        events["previous"].to_numpy() < 0, nowhere, np.searchsorted(ords, events["previous"].to_numpy())
-    )
-    moved = np.flatnonzero(ords % 2 == 0) + 1  # these had another key, whose delete comes just before
-    previous[moved] = previous[moved - 1]
-    previous[np.append(deleted, True)[previous]] = nowhere
+    previous_ords = events["previous"].to_numpy()
+    previous = np.where(previous_ords < 0, NOWHERE, np.searchsorted(ords, previous_ords))
 
     listed = set(pc.unique(unchanged.flatten()).to_pylist())
     columns = [each for each in era.table.live_columns if each.name in listed and each.alias not in era.key]
     donors = {"_ord": pa.array(ords)}
     for column in columns:
         keeps = lists_name(unchanged, column.name) & ~deleted
-        donor = np.append(np.where(keeps, previous, np.arange(nowhere)), nowhere)
-        while ((further := donor[donor]) != donor).any():
-            donor = further
-        if required and (donor[:-1] == nowhere).any():
+        donor = find_donors(ords, deleted, previous, keeps)
+        if required and (donor == NOWHERE).any():
             raise BadData(
                 f"a change leaves {era.table.name}.{column.name} as it was, but that row is missing.",
                 "To bring the table level with its source: rtdw-capture --resync",
             )
-        donors[f"{column.alias}_from"] = pa.array(np.append(ords, -1)[donor[:-1]], mask=~keeps)
+        donors[f"{column.alias}_from"] = pa.array(np.append(ords, -1)[donor], mask=~keeps)
     era.connection.from_arrow(pa.table(donors).__arrow_c_stream__()).query(
         "arrived", "CREATE OR REPLACE TEMP TABLE donors AS FROM arrived"
     )

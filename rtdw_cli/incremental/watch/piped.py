@@ -4,7 +4,6 @@ A stream's update or delete may carry only a key, so the rows are held: just the
 query reads. A bag's row is known by a hash of all its values instead.
 """
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -27,6 +26,7 @@ from rtdw_cli.sql.quoting import identifier, union
 from rtdw_cli.stream import types
 from rtdw_cli.stream.arrays import mask, whole
 from rtdw_cli.stream.table_reader import lists_name
+from rtdw_cli.warehouse.donors import NOWHERE, find_donors
 from rtdw_cli.warehouse.era import converted
 from rtdw_cli.warehouse.views import typed
 
@@ -179,19 +179,15 @@ class PipedTable:
             ) ORDER BY place
         """).to_arrow_table()
         ords, deleted = versions["_ord"].to_numpy(), mask(versions["_deleted"])
-        previous = versions["previous"].to_numpy().copy()
-        moved = np.flatnonzero(ords % 2 == 0) + 1  # these had another key, whose delete comes just before
-        previous[moved] = previous[moved - 1]
+        previous = versions["previous"].to_numpy()
         for column in columns:
             keeps = lists_name(whole(versions["_unchanged"]), column.name) & ~deleted
-            if (keeps & ((previous < 0) | deleted[previous])).any():
+            donor = find_donors(ords, deleted, previous, keeps)
+            if (donor == NOWHERE).any():
                 raise BadData(
                     f"stdin: a change leaves {self.name}.{column.name} as it was, but that row is not known.",
                     "Watch the table in a warehouse, which has every row.",
                 )
-            donor = np.where(keeps, previous, np.arange(len(ords)))
-            while ((further := donor[donor]) != donor).any():
-                donor = further
             place = versions.column_names.index(column.alias)
             versions = versions.set_column(place, column.alias, versions[column.alias].take(donor))
         self._store_log(Part(self._layout, versions.filter(ords >= 0)))
