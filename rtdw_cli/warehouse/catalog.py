@@ -20,6 +20,7 @@ RESTORE = "Restore the folder from a backup, or load a new warehouse from the so
 _APPLICATION_ID = int.from_bytes(b"rtdw")
 _BUSY_SECONDS = 60
 _POLL_SECONDS = 0.01
+_RUN = "run"
 _TABLE_COLUMNS = ("name", "label", "id", "swept_seq", "last_seq")
 _SEGMENT_COLUMNS = ", ".join(Segment._fields)
 _DEFINITION = f"""
@@ -48,6 +49,10 @@ def damaged(folder: Path, what: str) -> Failure:
     return Failure(f"the warehouse {folder} is damaged: {what}.", RESTORE)
 
 
+def _run_name(first_seq: int) -> str:
+    return f"{first_seq:016d}"  # so that names sort as numbers
+
+
 class Catalog:
     """One thread's connection."""
 
@@ -68,6 +73,7 @@ class Catalog:
         self.execute("PRAGMA synchronous = FULL")
         self.execute(f"PRAGMA journal_size_limit = {16 << 20}")
         self.id: str = self._value("SELECT id FROM warehouse")
+        self._run: tuple[str, str] | None = None
 
     @staticmethod
     def exists(folder: Path) -> bool:
@@ -101,7 +107,22 @@ class Catalog:
         return int(self._value("SELECT seq FROM warehouse"))
 
     def advance(self, count: int) -> None:
+        if not (self._run and self.entry(_RUN, self._run[0]) == self._run[1]):  # or it was rolled back
+            self._run = _run_name(self.seq + 1), os.urandom(6).hex()
+            self.put_entry(_RUN, *self._run)
         self.execute("UPDATE warehouse SET seq = seq + ?", count)
+
+    def stamp(self, seq: int) -> str:
+        """What tells this `_seq` from the same number in another warehouse, or in this one after a restore.
+
+        Each writer's first commit starts a run with a random mark, and a restored folder has new writers.
+        """
+        if seq > self.seq:
+            return ""
+        latest = "SELECT body FROM entries WHERE kind = ? AND name <= ? ORDER BY name DESC LIMIT 1"
+        return "-".join(
+            [self.id, *(json.loads(mark) for (mark,) in self.execute(latest, _RUN, _run_name(seq)))]
+        )
 
     def wait_past(self, seq: int, seconds: float) -> bool:
         """Wait for a commit later than `seq`, and tell whether one came in time."""
