@@ -5,9 +5,9 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from rtdw_cli.errors import Failure, TryAgain
 from rtdw_cli.stream.shape import Reference, distinct_names
@@ -59,10 +59,7 @@ class Catalog:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         with self._explained():
-            address = (folder / FILE).absolute().as_uri() + "?mode=rw"
-            self._db = sqlite3.connect(
-                address, _BUSY_SECONDS, isolation_level=None, uri=True, check_same_thread=False
-            )
+            self._db = self._connect("rw")
         if self._value("PRAGMA application_id") != _APPLICATION_ID:
             raise damaged(folder, f"{FILE} is not a catalog")
         if (found := self._value("PRAGMA user_version")) > FORMAT:
@@ -86,7 +83,31 @@ class Catalog:
             db.executescript("PRAGMA synchronous = OFF;" + _DEFINITION)
 
     def close(self) -> None:
-        self._db.close()
+        """The WAL's two files stay, since a reader who may not write in the folder needs them.
+
+        The last connection to close would remove them, unless it is read-only.
+        """
+        with suppress(sqlite3.Error), closing(self._connect("ro")) as last, closing(self._db):
+            last.execute("PRAGMA user_version")
+            if self._db.total_changes:
+                self._db.executescript("PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE)")
+
+    @property
+    def is_writable(self) -> bool:
+        return os.access(self.folder / FILE, os.W_OK)
+
+    def copy_to(self, other: Self) -> None:
+        """Replace all that the other holds, in one transaction."""
+        with other._explained():
+            self._db.backup(other._db)
+
+    def faults(self) -> list[str]:
+        """What SQLite finds wrong with the file, and what doesn't fit together in it."""
+        found = self.execute("PRAGMA integrity_check") + self.execute(
+            "SELECT 'segment ' || id || ' has no table, or is from the future' FROM segments"
+            " WHERE table_id NOT IN (SELECT id FROM tables) OR last_seq > (SELECT seq FROM warehouse)"
+        )
+        return [fault for (fault,) in found if fault != "ok"]
 
     def execute(self, sql: str, *parameters: object) -> list[Any]:
         with self._explained():
@@ -145,6 +166,11 @@ class Catalog:
             return table._replace(
                 columns=tuple(StoredColumn(*column) for column in table.columns),
                 keys=tuple(map(tuple, table.keys)),
+                erased=tuple((first, end) for first, end in table.erased),
+                spared=tuple(Frozen(*point) for point in table.spared),
+                expiries=tuple(table.expiries),
+                ignored=tuple(table.ignored),
+                former_names=tuple(table.former_names),
                 references=tuple(
                     Reference(tuple(own), other, tuple(to)) for own, other, to in table.references
                 ),
@@ -189,6 +215,9 @@ class Catalog:
             f"SELECT {_SEGMENT_COLUMNS} FROM segments WHERE table_id = ? ORDER BY first_seq, id", table_id
         )
         return [Segment(*row) for row in found]
+
+    def all_segments(self) -> list[Segment]:
+        return [Segment(*row) for row in self.execute(f"SELECT {_SEGMENT_COLUMNS} FROM segments")]
 
     def blob(self, segment: Segment) -> bytes:
         return bytes(self._value("SELECT data FROM segments WHERE id = ?", segment.id))
@@ -239,6 +268,10 @@ class Catalog:
     def frozen(self, name: str) -> Frozen | None:
         body = self.entry("frozen", name)
         return body and Frozen(**body)
+
+    def _connect(self, mode: str) -> sqlite3.Connection:
+        address = f"{(self.folder / FILE).absolute().as_uri()}?mode={mode}"
+        return sqlite3.connect(address, _BUSY_SECONDS, isolation_level=None, uri=True, check_same_thread=False)
 
     def _value(self, sql: str, *parameters: object) -> Any:
         return self.execute(sql, *parameters)[0][0]

@@ -17,7 +17,9 @@ BOOKKEEPING = (
     *("_seq", "_ord", "_ts", "_deleted", "_row", "_unchanged"),
     *("_end_seq", "_end_ord", "_end_ts", "_end_op", "file_index"),
 )
+BACKUP = "backup"  # the kind of entry that has a backup's _seq and time, by its folder
 HELD = "held"  # the kind of entry that has a source's unfinished snapshot
+DROPPED = "dropped"  # the kind of entry for a table that was dropped, though its source still has it
 REJECTS = "rtdw.rejects"  # read as `rejects`
 REJECT_COLUMNS = {
     "id": "uuid",
@@ -67,6 +69,16 @@ class Table(NamedTuple):
     last_ts: int | None = None  # the highest, in microseconds
     disordered: bool = False  # some _ts has been lower than an earlier one
     changes: int = 0  # ever stored
+    # Spans of _seq, from one up to before another, at which the table had rows that are now erased.
+    erased: tuple[tuple[int, int], ...] = ()
+    horizon: int = 0  # versions that ended up to this _seq may have expired
+    horizon_ts: int | None = None  # the latest end of those, in microseconds
+    spared: tuple["Frozen", ...] = ()  # the points before the horizon that are still whole
+    # Each _seq whose deletes are of rows that grew too old, and which aggregates therefore pass over.
+    expiries: tuple[int, ...] = ()
+    expired_before: int | None = None  # those rows' times were below this, in microseconds
+    ignored: tuple[str, ...] = ()  # columns that were dropped here, though the source still sends them
+    former_names: tuple[str, ...] = ()
 
     @property
     def is_derived(self) -> bool:
@@ -88,6 +100,19 @@ class Table(NamedTuple):
 
     def column(self, id_: int) -> StoredColumn:
         return next(column for column in self.columns if column.id == id_)
+
+    def has_gap(self, after: int) -> bool:
+        """Whether the changes after a `_seq` fall short of bringing a copy that was made then up to date."""
+        return after < self.horizon or self.was_erased_at(after)
+
+    def was_erased_at(self, seq: int) -> bool:
+        """Whether a copy that was made at a `_seq` may have rows whose deletes are erased from the log."""
+        return any(first <= seq < end for first, end in self.erased)
+
+    def reaches(self, point: "Frozen") -> bool:
+        """Whether no version that the table had at a point has expired."""
+        is_late = point.time is None or self.horizon_ts is None or point.time >= self.horizon_ts
+        return (point.seq >= self.horizon and is_late) or point in self.spared
 
 
 class Segment(NamedTuple):
