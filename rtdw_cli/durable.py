@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -13,6 +13,15 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def copy_access(model: Path, path: Path) -> None:
+    """Give a new file the group and mode of another."""
+    access = model.stat()
+    with suppress(PermissionError):  # not one of our groups: then it stays ours alone
+        path.chmod(0o600)
+        os.chown(path, -1, access.st_gid)
+        path.chmod(access.st_mode & 0o666)
 
 
 def move(draft: Path, path: Path) -> None:

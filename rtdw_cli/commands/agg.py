@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rtdw_cli.commands.runtime import DEFAULT_WAREHOUSE, WarehouseOption, names, new_app, say, summarize
+from rtdw_cli.commands.runtime import (
+    DEFAULT_WAREHOUSE,
+    WarehouseOption,
+    chosen_warehouse,
+    names,
+    new_app,
+    say,
+    summarize,
+)
 from rtdw_cli.errors import Failure, UsageError
 
 if TYPE_CHECKING:
@@ -28,12 +36,6 @@ class ShowFormat(StrEnum):
     chart = "chart"
     table = "table"
     ndjson = "ndjson"
-
-
-def _folder(context: typer.Context, own: Path) -> Path:
-    """-w may come before the subcommand or after it."""
-    source = context.get_parameter_source("warehouse")
-    return own if source and source.name == "COMMANDLINE" else Path(context.obj)
 
 
 @app.callback(no_args_is_help=True)
@@ -101,7 +103,7 @@ def add(
         definitions = read_definitions(file)
     else:
         raise UsageError("give a NAME and its SQL, or else -q FILE with no --time, --grain or --tz.")
-    with Warehouse.open(_folder(context, warehouse)) as opened:
+    with Warehouse.open(chosen_warehouse(context, warehouse)) as opened:
         for outcome in Runner(opened).add(definitions, replace or file is not None):
             _summarize(outcome)
 
@@ -138,7 +140,7 @@ def run(
             failures[name] = str(outcome)
             say(str(outcome), outcome.remedy)
 
-    with Warehouse.open(_folder(context, warehouse)) as opened:
+    with Warehouse.open(chosen_warehouse(context, warehouse)) as opened:
         run_all(opened, chosen or [], rebuild, pause if follow else None, report)
     raise typer.Exit(bool(failures))
 
@@ -159,7 +161,7 @@ def list_(
     from rtdw_cli.incremental.aggregates.definition import listing
     from rtdw_cli.warehouse.folder import Warehouse
 
-    with Warehouse.open(_folder(context, warehouse)) as opened:
+    with Warehouse.open(chosen_warehouse(context, warehouse)) as opened:
         listed = listing(opened.catalog)
     if (format_ or (Format.table if sys.stdout.isatty() else Format.ndjson)) == Format.ndjson:
         sys.stdout.writelines(json.dumps(each._asdict(), ensure_ascii=False) + "\n" for each in listed)
@@ -216,7 +218,7 @@ def show(
     from rtdw_cli.warehouse.folder import Warehouse
 
     format_ = format_ or (ShowFormat.chart if sys.stdout.isatty() else ShowFormat.ndjson)
-    with Warehouse.open(_folder(context, warehouse)) as opened:
+    with Warehouse.open(chosen_warehouse(context, warehouse)) as opened:
         aggregate, level = find_level(opened.catalog, name, grain)
         if to_date and grain is None and name.lower().removeprefix("agg.") == aggregate.name.lower():
             level = aggregate.levels[-1]
@@ -253,7 +255,7 @@ def drop(
     from rtdw_cli.incremental.aggregates.running import Runner
     from rtdw_cli.warehouse.folder import Warehouse
 
-    with Warehouse.open(_folder(context, warehouse)) as opened:
+    with Warehouse.open(chosen_warehouse(context, warehouse)) as opened:
         for name in dict.fromkeys([find(opened.catalog, each).name for each in chosen]):
             Runner(opened).drop(name)
             summarize(f"Dropped {name}.")

@@ -25,6 +25,7 @@ COMMANDS = (
     "agg",
     "watch",
     "trend",
+    "admin",
 )
 
 

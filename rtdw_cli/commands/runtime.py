@@ -38,6 +38,12 @@ def new_app() -> typer.Typer:
     )
 
 
+def chosen_warehouse(context: typer.Context, own: Path) -> Path:
+    """-w may come before a subcommand, where the callback keeps it as `context.obj`, or after it."""
+    source = context.get_parameter_source("warehouse")
+    return own if source and source.name == "COMMANDLINE" else Path(context.obj)
+
+
 def names(listed: str | None) -> tuple[str, ...] | None:
     """An option's comma-separated names."""
     return None if listed is None else tuple(name.strip() for name in listed.split(",") if name.strip())

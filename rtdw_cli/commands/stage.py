@@ -1,6 +1,7 @@
 """rtdw-stage"""
 
 import shlex
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -73,6 +74,10 @@ def stage(
     reissue: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Write cycle N again as it was, and nothing else.")
     ] = None,
+    resync: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="After a restore: issue a full extract as cycle N, and exit."),
+    ] = None,
     start: Annotated[
         str | None,
         typer.Option("--from", metavar="start|now|SEQ", help="What a new feed begins after. Default: start."),
@@ -121,9 +126,18 @@ def stage(
         raise UsageError("--spool, --table, --key and --plain are for stdin.", "To read it: rtdw-stage DIR -")
     if reissue and (follow or every or rows):
         raise UsageError("--reissue writes one old cycle, so it takes no -f, --every or --rows.")
+    if resync and (follow or every or rows or reissue or from_stdin):
+        raise UsageError("--resync writes one cycle, so it takes no -, -f, --every, --rows or --reissue.")
     named = tuple(each for each in tables or [] if each != "-")
     settings = choose_settings(
-        mode, format_, named, query, name, read_layout(layout) if layout else "", tz, spreadsheet
+        "full" if resync else mode,
+        format_,
+        named,
+        query,
+        name,
+        read_layout(layout) if layout else "",
+        tz,
+        spreadsheet,
     )
     schedule = Schedule(
         follow or every is not None or bool(from_stdin and rows),
@@ -140,6 +154,8 @@ def stage(
         if reissue:
             for changed in feed.reissue(reissue):
                 say(f"{changed} is not byte for byte what it was; the manifest has its new checksum.")
+        elif resync:
+            feed.resync(resync, time.time())
         elif from_stdin:
             from rtdw_cli.serving.stage.spool import Spooler
             from rtdw_cli.stream.reader import ReadOptions

@@ -58,6 +58,9 @@ def tail(
             "On a pipe it records what was written, not what was received.",
         ),
     ] = None,
+    resync: Annotated[
+        bool, typer.Option("--resync", help="Begin with each table as it is now, in place of its past.")
+    ] = False,
     cursors: Annotated[
         bool, typer.Option("--list-cursors", "--cursors", help="List the cursors, and exit.")
     ] = False,
@@ -103,7 +106,9 @@ def tail(
         )
     if cursor is not None and not cursor.strip():
         raise UsageError("--cursor needs a name.")
-    if last is None and from_ is None and cursor is None and sys.stdout.isatty():
+    if resync and (from_ is not None or last is not None):
+        raise UsageError("--resync begins at the present, so it takes no --from or -n.")
+    if last is None and from_ is None and cursor is None and not resync and sys.stdout.isatty():
         last = _ON_A_TERMINAL
 
     from rtdw_cli.commands.change_lines import ChangeLines
@@ -111,7 +116,7 @@ def tail(
     from rtdw_cli.warehouse.folder import Warehouse
 
     after = None if from_ is None else 0 if from_ == "start" else max(int(from_) - 1, 0)
-    request = Request(tuple(tables or ()), where, tz, after, last, cursor, follow)
+    request = Request(tuple(tables or ()), where, tz, after, last, cursor, follow, resync)
     is_text = format_ == Format.text if format_ else sys.stdout.isatty()
     output: Output = ChangeLines(tz) if is_text else partial(write_stream, rows_only=rows_only)
     with Warehouse.open(warehouse) as opened:

@@ -7,6 +7,7 @@ from rtdw_cli.amounts import short_count, short_size, short_time
 from rtdw_cli.serving.status import SourceStatus, Status
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.integrity import fault_in
 
 _LONGEST_SILENCE = 6 * 3_600  # of a source that keeps its log for us
 _LEAST_FREE_BYTES = 500_000_000
@@ -46,16 +47,18 @@ def problems(status: Status, limits: Limits) -> Iterator[str]:
 def damaged_files(warehouse: Warehouse) -> list[str]:
     """Files that are gone or cut short. Their contents are not read, so this suits a frequent check."""
     with locks.pinned(warehouse.folder / "pins"):
-        sizes = warehouse.catalog.execute("SELECT file, size FROM segments WHERE file IS NOT NULL")
-        found = ((warehouse.folder / file, size) for file, size in sizes)
         return [
-            f"file {path}: {'of the wrong size' if path.exists() else 'missing'}; restore from a backup."
-            for path, size in found
-            if not path.exists() or path.stat().st_size != size
+            f"file {path}: {fault}; for the way back, run rtdw-admin check."
+            for segment in warehouse.catalog.all_segments()
+            if segment.file
+            and (fault := fault_in(path := warehouse.folder / segment.file, segment, by_size=True))
         ]
 
 
 def _of_source(source: SourceStatus, limits: Limits, now: float) -> Iterator[str]:
+    if (stopped := now - (source.snapshot_saved_at or now)) > _LONGEST_SILENCE:
+        yield f"its snapshot stopped {short_time(stopped)} ago, unfinished; run its pipeline again to resume."
+        return
     if source.lag_seconds is None or source.heartbeat_at is None:
         if limits.lag is not None:
             yield "its first load has not finished."

@@ -5,7 +5,7 @@ import json
 import os
 import stat
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from rtdw_cli.stream.events import Batch, Commit, Declared, Event, Open, Pause, 
 from rtdw_cli.stream.writer import Writer, render, schema_line
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.cursors import Cursor
-from rtdw_cli.warehouse.feed import Feed
+from rtdw_cli.warehouse.feed import Change, Feed
 from rtdw_cli.warehouse.folder import Warehouse
 
 Output = Callable[[Iterator[Event]], Iterator[Event]]  # gives each event back once it is written to stdout
@@ -38,6 +38,7 @@ class Request:
     last: int | None = None
     cursor: str | None = None
     follow: bool = False
+    resync: bool = False
 
     @property
     def selection(self) -> dict[str, object]:
@@ -76,7 +77,10 @@ def run_tail(warehouse: Warehouse, request: Request, output: Output, warn: Calla
             warn(f"{str(missing).removesuffix('.')} yet; waiting for it.")
         # A cursor that is under way must not pass over changes, whatever -n says.
         last = None if cursor and cursor.seq is not None and request.after is None else request.last
-        events = feed.follow(after, last) if request.follow else feed.read(after, last=last)
+        if request.resync:
+            events = _afresh(warehouse, feed, request.follow)
+        else:
+            events = feed.follow(after, last) if request.follow else feed.read(after, last=last)
         heading: list[Event] = [opening]
         if cursor and request.after:  # it is placed even if no change follows
             heading.append(Batch([], [Commit(opening.source, str(after))], np.zeros(1, np.int64)))
@@ -86,6 +90,13 @@ def run_tail(warehouse: Warehouse, request: Request, output: Output, warn: Calla
                     pause(stdout, 0)  # ends the run if the reader has gone
                 elif cursor and isinstance(event, Batch) and event.commits:
                     cursor = _move(catalog, cursor, int(event.commits[-1].position), request)
+
+
+def _afresh(warehouse: Warehouse, feed: Feed, follow: bool) -> Generator[Change | Pause, None, None]:
+    with warehouse.snapshot(feed.wants) as snapshot:
+        yield from feed.whole(snapshot)
+    if follow:
+        yield from feed.follow(snapshot.seq)
 
 
 def drop_cursor(catalog: Catalog, name: str) -> None:
@@ -108,8 +119,11 @@ def _start(catalog: Catalog, request: Request, cursor: Cursor | None) -> int:
                 f"--from {request.after + 1} is still to come: the warehouse is at _seq {catalog.seq}."
             )
         return request.after
-    if cursor is None or cursor.seq is None:
+    if cursor is None or cursor.seq is None or request.resync:
         return 0
+    cursor.refuse_if_restored(
+        f"To send the tables whole and go on: --resync. To go on regardless: --from {cursor.seq + 1}"
+    )
     if cursor.state != request.selection:
         # It would pass over changes that its usual reader has not seen.
         where = f" where {cursor.state['where']}" if cursor.state["where"] else ""
@@ -131,7 +145,8 @@ def _open_line(catalog: Catalog, request: Request, cursor: Cursor | None, after:
         suffix = ""
     continues = cursor is not None and cursor.seq is not None and after > 0
     # As files, because the rows may be from many sources, whose clocks must not be merged into one.
-    return Open(f"tail-{catalog.id[:8]}{suffix}", str(after) if continues else None, files=True)
+    name = f"tail-{catalog.id[:8]}{suffix}"
+    return Open(name, str(after) if continues else None, files=True, afresh=request.resync)
 
 
 def _headed(heading: list[Event], events: Iterator[Event]) -> Iterator[Event]:

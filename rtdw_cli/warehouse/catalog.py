@@ -271,7 +271,9 @@ class Catalog:
 
     def _connect(self, mode: str) -> sqlite3.Connection:
         address = f"{(self.folder / FILE).absolute().as_uri()}?mode={mode}"
-        return sqlite3.connect(address, _BUSY_SECONDS, isolation_level=None, uri=True, check_same_thread=False)
+        return sqlite3.connect(
+            address, _BUSY_SECONDS, isolation_level=None, uri=True, check_same_thread=False
+        )
 
     def _value(self, sql: str, *parameters: object) -> Any:
         return self.execute(sql, *parameters)[0][0]

@@ -15,12 +15,14 @@ from rtdw_cli.warehouse.lanes import columns_of, shape_of
 _CHUNK_BYTES = 4 << 20
 
 
-def present_rows(connection: Connection, era: Era, where: str = "true", op: int = INSERT) -> Iterator[Rows]:
-    """`where` names columns by their aliases. Lines count from 1."""
+def present_rows(
+    connection: Connection, era: Era, rows: str | None = None, op: int = INSERT
+) -> Iterator[Rows]:
+    """All, or the part of `era.present()` that the relation `rows` has. Lines count from 1."""
     columns, shape, line = columns_of(era), shape_of(era), 1
     if not columns:
         return
-    query = f"SELECT {', '.join(column.alias for column in columns)} FROM {era.present()} WHERE {where}"
+    query = f"SELECT {', '.join(column.alias for column in columns)} FROM {rows or era.present()}"
     for chunk in connection.sql(query).to_arrow_reader(_CHUNK_BYTES // row_bytes(era) + 1):
         arrays = [chunk[column.alias].cast(arrow_type(column.type)) for column in columns]
         lines = np.arange(line, line := line + len(chunk))

@@ -3,7 +3,7 @@
 import time
 from typing import Any, NamedTuple, Self
 
-from rtdw_cli.errors import TryAgain
+from rtdw_cli.errors import Failure, TryAgain
 from rtdw_cli.warehouse.catalog import Catalog
 
 _KIND = "cursor"
@@ -15,6 +15,7 @@ class Cursor(NamedTuple):
     seq: int | None = None  # None until it is first stored
     state: Any = None  # JSON that must move with it
     moved_at: float | None = None  # in Unix seconds
+    is_restored: bool = False  # from a backup, so its follower may have been further on
 
     @classmethod
     def read(cls, catalog: Catalog, command: str, name: str) -> Self:
@@ -28,9 +29,21 @@ class Cursor(NamedTuple):
         """Call this in a write transaction. It refuses if another process has moved the cursor meanwhile."""
         if self.read(catalog, self.command, self.name).moved_at != self.moved_at:
             raise TryAgain(f"another rtdw-{self.command} has moved the cursor {self.name}.")
-        moved = self._replace(seq=seq, state=state, moved_at=time.time())
+        moved = self._replace(seq=seq, state=state, moved_at=time.time(), is_restored=False)
         catalog.put_entry(_KIND, f"{self.command}:{self.name}", moved._asdict())
         return moved
+
+    def mark_restored(self, catalog: Catalog) -> None:
+        catalog.put_entry(_KIND, f"{self.command}:{self.name}", self._replace(is_restored=True)._asdict())
+
+    def refuse_if_restored(self, remedy: str) -> None:
+        """For a follower whose output has left the warehouse, and so was not set back with it."""
+        if self.is_restored:
+            raise Failure(
+                f"the cursor {self.name} was restored from a backup, to _seq {self.seq}. "
+                "Its reader may have had later changes, which this warehouse lacks.",
+                remedy,
+            )
 
     def drop(self, catalog: Catalog) -> None:
         catalog.drop_entry(_KIND, f"{self.command}:{self.name}")

@@ -12,6 +12,7 @@
 
 import tempfile
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -27,6 +28,7 @@ from rtdw_cli.stream.shape import Shape
 from rtdw_cli.stream.spelling import as_text
 from rtdw_cli.warehouse.budget import MEMORY, Budget
 from rtdw_cli.warehouse.conditions import Condition, MissingColumn
+from rtdw_cli.warehouse.contents import present_rows
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.lanes import Lane, shape_of
@@ -129,6 +131,23 @@ class Feed:
         if commits:
             self._line += len(commits)
             yield Batch([], commits, np.arange(self._line - len(commits), self._line))
+
+    def whole(self, snapshot: Snapshot) -> Iterator[Change]:
+        """One transaction that replaces each table, for a reader whose copy can't be trusted."""
+        seq = snapshot.seq
+        for table in self._chosen(snapshot):
+            era = Era.all(self._connection, table, snapshot.files(table.name))[-1]
+            self._declared[table.name] = era.number, shape_of(era)
+            yield from (Declared(table.name, shape_of(era)), Truncate(table.name, seq))
+            chosen = f"(SELECT *, 'insert' AS _op FROM {era.present()})"
+            if self._condition:
+                chosen = self._condition.filter(table, chosen)
+            for rows in present_rows(self._connection, era, chosen):
+                lines = self._line + 1 + np.arange(len(rows))
+                self._line += len(rows) + 1
+                yield Batch([replace(rows, lines=lines, tx=pa.repeat(seq, len(rows)))])
+        self._line += 1
+        yield Batch([], [Commit(self._source, str(seq))], np.array([self._line - 1]))
 
     def _chosen(self, snapshot: Snapshot) -> list[Table]:
         tables = [table for table in snapshot.tables.values() if self.wants(table.name, table.label)]

@@ -12,15 +12,16 @@ from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple, Self
 
-from rtdw_cli.durable import sync
+from rtdw_cli.durable import copy_access, sync
 from rtdw_cli.errors import Failure
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.catalog import FILE, Catalog, damaged
+from rtdw_cli.warehouse.integrity import CHANGED, checksum_of, fault_in
 from rtdw_cli.warehouse.records import REALTIME, Segment, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
 
 INLINE_BYTES = 128 << 10  # a smaller real-time segment goes in the catalog, which saves two fsyncs
-_PARTITIONS = ("realtime", "static")
+PARTITIONS = ("realtime", "static")
 
 
 class Written(NamedTuple):
@@ -42,7 +43,7 @@ class Warehouse:
     @classmethod
     def open(cls, folder: Path, create: bool = False) -> Self:
         if not Catalog.exists(folder):
-            if any(any((folder / part).glob("*.parquet")) for part in _PARTITIONS) and not Catalog.exists(
+            if any(any((folder / part).glob("*.parquet")) for part in PARTITIONS) and not Catalog.exists(
                 folder
             ):
                 raise damaged(folder, f"it has data files but no {FILE}")
@@ -128,7 +129,7 @@ class Warehouse:
         from concurrent.futures import ThreadPoolExecutor  # a query has no need of it
 
         with ThreadPoolExecutor(1) as beside:
-            checksum = beside.submit(_checksum, contents)
+            checksum = beside.submit(checksum_of, contents)
             sync(contents)
         return Written(segment._replace(size=contents.stat().st_size, checksum=checksum.result()), contents)
 
@@ -141,18 +142,23 @@ class Warehouse:
                 continue
             partition = "realtime" if segment.kind == REALTIME else "static"
             file = f"{partition}/{segment.table_id}-{segment.kind}-{contents.name}"
-            contents.rename(self.folder / file)
+            self.move_in(contents, file)
             touched.add(partition)
             self.catalog.add_segment(segment._replace(file=file), None)
         for partition in touched:
             sync(self.folder / partition)
+
+    def move_in(self, draft: Path, file: str) -> None:
+        """Whoever may read the catalog may read the file. Sync its partition before naming it."""
+        copy_access(self.folder / FILE, draft)
+        draft.rename(self.folder / file)
 
     def collect_garbage(self) -> None:
         """Remove the files that nothing needs: those replaced, and those left by a process that died."""
         with locks.exclusive(self.folder / "pins"):
             present = {
                 f"{part}/{path.name}"
-                for part in _PARTITIONS
+                for part in PARTITIONS
                 for path in (self.folder / part).glob("*-*-*.parquet")
             }
             with self.catalog.transaction():  # waits for any writer that has moved a file in
@@ -170,7 +176,7 @@ class Warehouse:
         if segment.id not in self._unpacked:
             data = self.catalog.blob(segment)
             if zlib.crc32(data) != segment.checksum:
-                raise damaged(self.folder, f"segment {segment.id} in {FILE} is not as it was written")
+                raise damaged(self.folder, f"segment {segment.id} in {FILE} {CHANGED}")
             self._unpacked[segment.id] = self.temporary / f"{segment.id}.parquet"
             self._unpacked[segment.id].write_bytes(data)
         return self._unpacked[segment.id]
@@ -178,18 +184,8 @@ class Warehouse:
     def verify(self, segments: Iterable[Segment]) -> None:
         """Check files against their checksums, as before rewriting them, which would hide any damage."""
         for segment in segments:
-            if segment.file and not (self.folder / segment.file).exists():
-                raise damaged(self.folder, f"{segment.file} is missing")
-            if segment.file and _checksum(self.folder / segment.file) != segment.checksum:
-                raise damaged(self.folder, f"{segment.file} is not as it was written")
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb", buffering=0) as file:
-        while data := file.read(1 << 20):
-            checksum = zlib.crc32(data, checksum)
-    return checksum
+            if segment.file and (fault := fault_in(self.folder / segment.file, segment)):
+                raise damaged(self.folder, f"{segment.file} {fault}")
 
 
 def _create(folder: Path) -> None:
@@ -200,8 +196,9 @@ def _create(folder: Path) -> None:
         if not any(folder.iterdir()):
             with suppress(PermissionError):  # someone else's folder; all that goes in it is private anyway
                 folder.chmod(0o700)
-        for name in (*_PARTITIONS, "pins", "scratch"):
+        for name in (*PARTITIONS, "pins", "scratch"):
             (folder / name).mkdir(0o700, exist_ok=True)
+        (folder / "pins" / locks.CURRENT_PIN).touch(0o600)
         with tempfile.TemporaryDirectory(dir=folder / "scratch") as scratch:
             draft = Path(scratch, FILE)
             Catalog.create(draft)

@@ -8,7 +8,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-_CURRENT_PIN = "current"
+from rtdw_cli.durable import copy_access
+
+CURRENT_PIN = "current"
 
 
 @contextmanager
@@ -42,7 +44,7 @@ def by_name(path: Path, names: Iterable[str]) -> Iterator[None]:
 def pinned(pins: Path) -> Iterator[None]:
     """Keep every file that the catalog names from now on."""
     while True:
-        descriptor = os.open(pins / _CURRENT_PIN, os.O_RDONLY | os.O_CREAT, 0o600)
+        descriptor = os.open(pins / CURRENT_PIN, os.O_RDONLY | os.O_CREAT, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_SH)
             if os.fstat(descriptor).st_nlink:  # else it was retired and removed before we had it
@@ -57,11 +59,10 @@ def remove_when_unpinned(pins: Path, root: Path, unnamed: set[str]) -> None:
 
     The current pin is retired with their list in it. Later readers take a new one, and never hold this up.
     """
-    retired = sorted(path for path in pins.iterdir() if path.name != _CURRENT_PIN)
+    retired = sorted(path for path in pins.iterdir() if path.name.isdigit())
     if fresh := unnamed.difference(*(path.read_text().split() for path in retired)):
         retired.append(pins / f"{max([time.time_ns(), *(int(path.name) + 1 for path in retired)]):020}")
-        (pins / _CURRENT_PIN).touch(0o600)
-        (pins / _CURRENT_PIN).rename(retired[-1])
+        _retire(pins, retired[-1])
         retired[-1].write_text("\n".join(fresh))
     for pin in retired:
         with exclusive(pin, wait=False) as free:
@@ -70,3 +71,13 @@ def remove_when_unpinned(pins: Path, root: Path, unnamed: set[str]) -> None:
             for name in unnamed.intersection(pin.read_text().split()):
                 (root / name).unlink(missing_ok=True)
             pin.unlink()
+
+
+def _retire(pins: Path, name: Path) -> None:
+    """There is a current pin at every moment, since a reader may not be allowed to make one."""
+    current, successor = pins / CURRENT_PIN, pins / "next"
+    current.touch(0o600)
+    successor.touch()
+    copy_access(current, successor)
+    name.hardlink_to(current)
+    successor.rename(current)

@@ -29,5 +29,6 @@ def outdated_rows(warehouse: Warehouse, prefix: str) -> Iterator[Rows]:
                 continue
             for column in table.live_columns:
                 if column.name == VERSION_COLUMN:
-                    where = f"TRY_CAST({column.alias} AS BIGINT) < {version}"
-                    yield from present_rows(connection, era_of(table.name), where, DELETE)
+                    era = era_of(table.name)
+                    older = f"(FROM {era.present()} WHERE TRY_CAST({column.alias} AS BIGINT) < {version})"
+                    yield from present_rows(connection, era, older, DELETE)

@@ -138,6 +138,9 @@ class _Run:
             return
         with locks.by_name(self._warehouse.folder / "trend.lock", [name]):
             self._cursor = Cursor.read(self._warehouse.catalog, _COMMAND, name)
+            self._cursor.refuse_if_restored(
+                f"Forget it with rtdw-trend --drop-cursor {name}, then say where to go on from: --since TIME"
+            )
             if state := self._cursor.state:
                 if (follows := state["follows"]) != self._follows():
                     where = f" where {follows['where']}" if follows["where"] else ""

@@ -36,7 +36,7 @@ class Bookmark:
     def moment(self) -> Moment | None:
         """None if it isn't known what the reader has."""
         seq, state = self._cursor.seq, self._cursor.state
-        if seq is None or state["is_sending"]:
+        if seq is None or state["is_sending"] or self._cursor.is_restored:
             return None
         loaded = self._catalog.source(self.source).position  # if the results come back to this warehouse
         return Moment(seq, state["clock"], state["position"]) if loaded in (None, state["position"]) else None

@@ -80,6 +80,7 @@ class StagingFeed:
     def turn(self) -> Iterator[None]:
         """Hold the feed, having finished whatever a killed run left."""
         with self.ledger.locked():
+            self.ledger.refuse_if_restored()
             try:
                 self._recover()
                 yield
@@ -116,6 +117,17 @@ class StagingFeed:
         self._issue(cycle, _names(cycle), upto)
         self.issued += 1
         self.rows += rows
+
+    def resync(self, number: int, now: float) -> None:
+        """Issue this feed's tables whole as cycle `number`, whatever cycles were lost in a restore."""
+        self._outbox.folder.mkdir(parents=True, exist_ok=True)
+        with self.ledger.locked():
+            progress = self.ledger.progress
+            if number <= (last := max(progress.cycles, *self._outbox.cycles(), 0)):
+                raise UsageError(f"--resync {number}: cycle {last} has been issued, so give a higher number.")
+            progress.cycles, progress.unpublished = number - 1, []
+            self.cut(self.warehouse.catalog.seq, now)
+            self._outbox.discard_drafts()
 
     def reissue(self, number: int) -> list[str]:
         """Issue a cycle again, with the settings that it had. Return the files that now differ."""

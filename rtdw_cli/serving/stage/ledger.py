@@ -64,6 +64,11 @@ class Ledger:
         """Up to here, nothing is left to stage."""
         return self._cursor.seq or 0
 
+    def refuse_if_restored(self) -> None:
+        self._cursor.refuse_if_restored(
+            "Send a full extract, numbered after the last cycle that the consumer has: --resync NUMBER"
+        )
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """One process at a time works on a feed. Others wait, and then find the work done."""

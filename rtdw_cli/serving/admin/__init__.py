@@ -1,0 +1,1 @@
+"""Care of a warehouse: checking, backing up, erasing and altering."""

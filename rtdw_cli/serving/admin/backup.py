@@ -1,0 +1,111 @@
+"""Backups: a second warehouse folder, brought up to one `_seq` of the first.
+
+Data files never change, so only new ones are copied. The catalog is replaced last, in one transaction, so
+the copy is a whole warehouse at every moment.
+"""
+
+import shutil
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from rtdw_cli.durable import sync
+from rtdw_cli.errors import Failure, TryAgain, UsageError
+from rtdw_cli.progress import Report, unreported
+from rtdw_cli.warehouse import locks
+from rtdw_cli.warehouse.catalog import FILE, Catalog
+from rtdw_cli.warehouse.cursors import Cursor
+from rtdw_cli.warehouse.folder import PARTITIONS, Warehouse
+from rtdw_cli.warehouse.integrity import fault_in
+from rtdw_cli.warehouse.records import BACKUP, HELD, Segment
+
+
+class BackedUp(NamedTuple):
+    seq: int
+    files: int
+    bytes: int
+
+
+def back_up(warehouse: Warehouse, folder: Path, report: Report = unreported) -> BackedUp:
+    folder = folder.resolve()
+    _check_place(warehouse.folder.resolve(), folder)
+    with Warehouse.open(folder, create=True) as copy:
+        # With this lock, nothing takes the new files for strays before the catalog names them.
+        with locks.exclusive(folder / "pins", wait=False) as alone:
+            if not alone:
+                raise TryAgain(f"another backup is being written to {folder}.")
+            _check_ancestry(warehouse.catalog, copy.catalog)
+            done = _bring_up(copy, warehouse, report)
+        copy.collect_garbage()
+    if warehouse.catalog.is_writable:
+        _record(warehouse.catalog, folder, done.seq)
+    return done
+
+
+def _check_place(original: Path, folder: Path) -> None:
+    if folder.is_relative_to(original):
+        raise UsageError(f"{folder} is in the warehouse itself.", "Name a folder on another disk.")
+    ours = {*PARTITIONS, "pins", "scratch", "lost+found"}
+    if folder.exists() and not Catalog.exists(folder) and {path.name for path in folder.iterdir()} - ours:
+        raise Failure(f"{folder} has other files in it.", "Name a new folder, or an earlier backup.")
+
+
+def _check_ancestry(original: Catalog, copy: Catalog) -> None:
+    """Only the warehouse's own past may be overwritten."""
+    if not copy.seq or original.stamp(copy.seq) == copy.stamp(copy.seq):
+        return
+    what = "has commits that this warehouse lacks" if copy.id == original.id else "is another warehouse"
+    raise Failure(f"{copy.folder} {what}, so it is left as it is.", "Back up to a new folder.")
+
+
+def _bring_up(copy: Warehouse, warehouse: Warehouse, report: Report) -> BackedUp:
+    Catalog.create(copy.scratch / FILE)
+    with locks.pinned(warehouse.folder / "pins"), closing(Catalog(copy.scratch)) as draft:
+        warehouse.catalog.copy_to(draft)
+        if faults := draft.faults():
+            raise _not_copied(f"{FILE} is damaged ({faults[0]})")
+        new = [each for each in draft.all_segments() if each.file and not _has(copy, each)]
+        done, total = 0, sum(segment.size for segment in new)
+        for segment in new:
+            report(str(segment.file), done, total)
+            _copy_file(warehouse, copy, segment)
+            done += segment.size
+        for partition in PARTITIONS:
+            sync(copy.folder / partition)
+        _prepare_for_restore(draft)
+        _record(draft, copy.folder, draft.seq)
+        draft.copy_to(copy.catalog)
+        return BackedUp(draft.seq, len(new), total)
+
+
+def _has(copy: Warehouse, segment: Segment) -> bool:
+    path = copy.folder / str(segment.file)
+    return path.exists() and path.stat().st_size == segment.size
+
+
+def _copy_file(warehouse: Warehouse, copy: Warehouse, segment: Segment) -> None:
+    original, draft = warehouse.folder / str(segment.file), copy.new_file()
+    if original.exists():
+        shutil.copyfile(original, draft)
+    if fault := fault_in(draft, segment):  # a sound backup must never give way to a damaged one
+        raise _not_copied(f"{original} {fault}")
+    sync(draft)
+    copy.move_in(draft, str(segment.file))
+
+
+def _prepare_for_restore(catalog: Catalog) -> None:
+    """By the time that anything runs on the copy, the original's followers will have moved on."""
+    with catalog.transaction():
+        for cursor in Cursor.all(catalog):
+            cursor.mark_restored(catalog)
+        for source in catalog.entries(HELD):
+            catalog.drop_entry(HELD, source)
+
+
+def _record(catalog: Catalog, folder: Path, seq: int) -> None:
+    catalog.put_entry(BACKUP, str(folder), {"seq": seq, "at": time.time()})
+
+
+def _not_copied(why: str) -> Failure:
+    return Failure(f"{why}, so the backup is left as it was.", "For the way back: rtdw-admin check")
