@@ -108,16 +108,15 @@ def test_debezium_changes(rtdw, send):
 
 def test_what_does_not_fit_is_kept_with_its_line_number(rtdw, send):
     feed = [
-        event("c", {"id": 1, "n": 1}, connector="postgresql", db="a"),
+        event("c", {"id": 1, "n": 1}, db="a"),
         event("c", {"id": 2, "n": "many"}, db="a"),
         "not json",
         {"id": 3},
         event("c", {"id": 1, "n": 5}, db="b"),
-        event("d", before={"id": 1, "n": None}, connector="postgresql", db="a"),
     ]
     send("debezium", feed, status=65)
     found = dict(rtdw.rows("SELECT split_part(place, ':', -1)::INT, reason FROM rejects"))
-    causes = {2: '"many"', 3: "JSON", 4: "not a Debezium event", 5: "both a and b", 6: "--key"}
+    causes = {2: '"many"', 3: "JSON", 4: "not a Debezium event", 5: "both a and b"}
     assert found.keys() == causes.keys() and all(causes[line] in found[line] for line in found)
     assert rtdw.rows("FROM t") == [(1, 1)]
 

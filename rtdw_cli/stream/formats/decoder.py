@@ -64,6 +64,7 @@ class Decoder(ABC):
 
     is_sequential: ClassVar[bool] = True  # if not, `events` ignores its blocks and reads the whole file
     is_document: ClassVar[bool] = False  # it is read all or nothing, and is not written bit by bit
+    is_feed: ClassVar[bool] = False  # it mirrors a database, so each delete is of a row that was there
     records_can_grow: ClassVar[bool] = False  # half a record may look like a whole one
     unfinished: ClassVar[str] = "a quote is still open"  # why a record of several lines has no end yet
 

@@ -1,9 +1,7 @@
 """Kafka Connect's schemas, as Debezium writes them: each column's type, and how to respell its values."""
 
 import binascii
-from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -11,21 +9,13 @@ import pyarrow.compute as pc
 
 from rtdw_cli.stream import types, values
 from rtdw_cli.stream.arrays import mask, only
-from rtdw_cli.stream.cells import NESTED, NUMBER, STRING, Cells, scan_exactly
+from rtdw_cli.stream.cells import NESTED, NUMBER, STRING, Cells
+from rtdw_cli.stream.formats.envelopes.respelling import Logical, distinct
 from rtdw_cli.stream.formats.envelopes.translation import ANY_DECIMAL, decimal_type
-from rtdw_cli.stream.shape import escape
-from rtdw_cli.stream.spelling import Piece, as_text, concatenate, quoted
-
-# The stream's text for each cell. Where it gives null the cell stays as it came, to be taken or rejected.
-Respell = Callable[[Cells], pa.StringArray]
+from rtdw_cli.stream.spelling import as_text
 
 _DAY = 86_400_000_000
 _ENDLESS = 9 * 10**18  # past this many ticks is how PostgreSQL's infinities come
-
-
-class Logical(NamedTuple):
-    type: str
-    respell: Respell | None = None
 
 
 class _Field(msgspec.Struct):
@@ -92,12 +82,6 @@ def _self_scaled(text: str) -> str:
     return _unscaled(scaled.scale, scaled.value)
 
 
-def _distinct(kind: int, convert: Callable[[str], str], cells: Cells) -> pa.StringArray:
-    """No kernel reads base64, so each distinct value is converted once."""
-    encoded = only(cells.text, cells.kinds == kind).dictionary_encode()
-    return values.each(encoded.dictionary, convert, pa.string()).take(encoded.indices)
-
-
 _PLAIN = {
     "boolean": "boolean",
     "int8": "tinyint",
@@ -122,7 +106,7 @@ _LOGICAL = {
     "IsoTimestamp": Logical("timestamp"),
     "Json": Logical("json"),
     "Uuid": Logical("uuid"),
-    "VariableScaleDecimal": Logical(ANY_DECIMAL, partial(_distinct, NESTED, _self_scaled)),
+    "VariableScaleDecimal": Logical(ANY_DECIMAL, partial(distinct, NESTED, _self_scaled)),
 }
 
 
@@ -132,7 +116,7 @@ def _logical(field: _Field) -> Logical:
         return _LOGICAL.get(name) or Logical(_PLAIN.get(field.type, "json"))
     scale = int(field.parameters.get("scale", 0))
     precision = int(field.parameters.get("connect.decimal.precision", types.MAX_DIGITS))
-    return Logical(decimal_type(precision, scale), partial(_distinct, STRING, partial(_unscaled, scale)))
+    return Logical(decimal_type(precision, scale), partial(distinct, STRING, partial(_unscaled, scale)))
 
 
 @lru_cache(maxsize=1024)
@@ -141,23 +125,3 @@ def columns_of(schema: bytes) -> dict[str, Logical]:
     envelope = msgspec.json.decode(schema, type=_Field | None) or _Field()
     images = [field for field in envelope.fields if field.field in ("before", "after")]
     return {field.field: _logical(field) for image in images for field in image.fields}
-
-
-def respelled(objects: pa.StringArray, columns: dict[str, Logical]) -> pa.StringArray:
-    """Rows, whose names are escaped already, with their values as the stream spells them."""
-    respellings = {escape(name): logical.respell for name, logical in columns.items() if logical.respell}
-    if not respellings:
-        return objects
-    scan = scan_exactly(objects)
-    pieces: list[Piece] = []
-    for name, cells in scan.columns.items():
-        text, is_string = cells.text, cells.kinds == STRING
-        if name in respellings and text.null_count < len(text):
-            converted = respellings[name](cells)
-            text, is_string = pc.coalesce(converted, text), is_string | mask(converted.is_valid())
-        tokens = pc.if_else(is_string, quoted(text), text) if is_string.any() else text
-        pieces += ["," if pieces else "{", msgspec.json.encode(name).decode(), ":", tokens.fill_null("null")]
-    if not pieces:
-        return objects
-    is_bad = pa.array([index in scan.bad for index in range(len(objects))]) if scan.bad else False
-    return pc.if_else(is_bad, objects, concatenate([*pieces, "}"]))

@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -12,10 +12,11 @@ import pyarrow as pa
 
 from rtdw_cli.errors import BadData
 from rtdw_cli.stream.ahead import Ahead
-from rtdw_cli.stream.arrays import Indices, matching, places_of, strings
+from rtdw_cli.stream.arrays import Indices, Mask, groups, matching, places_of, strings
 from rtdw_cli.stream.events import Batch, Event, Pause, Schema
 from rtdw_cli.stream.formats.decoder import Block, Origin
-from rtdw_cli.stream.formats.envelopes.translation import Translation, Unusable
+from rtdw_cli.stream.formats.envelopes.changes import NO_ROW, Changes, codes
+from rtdw_cli.stream.formats.envelopes.translation import PLACES_PER_MESSAGE, Translation, Unusable
 from rtdw_cli.stream.formats.ndjson import Ndjson
 from rtdw_cli.stream.lines import decode_lines
 
@@ -36,10 +37,12 @@ class _Parsed(NamedTuple):
 class Envelope(Ndjson, Generic[M]):
     """A feed of messages of type M: one a line, or indented over many."""
 
+    is_feed = True
     unfinished = "a transaction has not ended"
     parser: ClassVar["msgspec.json.Decoder[Any]"]
     # Text that is in each line that may open, or close, a transaction. None if the feed marks none.
     marks: ClassVar[tuple[bytes, bytes] | None] = None
+    placeholders: ClassVar[tuple[bytes, ...]] = ()  # what stands for a value that an update left alone
 
     def __init__(self, origin: Origin) -> None:
         super().__init__(origin)
@@ -47,11 +50,16 @@ class Envelope(Ndjson, Generic[M]):
         self._next_line = 1  # among the translated ones
 
     @abstractmethod
-    def translate(self, message: M, place: int, into: Translation) -> None:
-        """Raises `Unusable` for a message that must not be lost."""
-
     def translate_all(self, messages: list[M], places: Indices, into: Translation) -> None:
-        for message, place in zip(messages, places.tolist(), strict=True):
+        """Changes of rows go by the column. The few other messages are for `translate_each`."""
+
+    @abstractmethod
+    def translate(self, message: M, place: int, into: Translation) -> None:
+        """One that changes no row. Raises `Unusable` for a message that must not be lost."""
+
+    def translate_each(self, messages: list[M], places: Indices, where: Mask, into: Translation) -> None:
+        for index in np.flatnonzero(where).tolist():
+            message, place = messages[index], int(places[index])
             try:
                 self.translate(message, place, into)
             except Unusable as error:
@@ -59,16 +67,37 @@ class Envelope(Ndjson, Generic[M]):
             except (ValueError, OverflowError) as error:
                 into.reject(place, f"this message is malformed ({error})")
 
+    def runs(
+        self,
+        changes: Changes,
+        addresses: Sequence[tuple[str | None, ...]],
+        layouts: Indices | None,
+        into: Translation,
+    ) -> Iterator[tuple[str, Indices]]:
+        """Each table's changes, cut wherever their layout changes. An address is a table, then its home."""
+        for code, indices in groups(np.where(changes.ops == NO_ROW, NO_ROW, codes(addresses))).items():
+            if code == NO_ROW:
+                continue
+            name, *home = addresses[indices[0]]
+            try:
+                table = self.table_name(name, *home)
+            except Unusable as error:
+                into.reject_all(changes.places[indices], str(error))
+                continue
+            steps = np.zeros(0) if layouts is None else np.diff(layouts[indices])
+            for run in np.split(indices, np.flatnonzero(steps) + 1):
+                yield table, run
+
     def is_in_transaction(self, message: M) -> bool | None:
         """Whether a transaction is open after the message; None if it doesn't say."""
         return None
 
-    def table_name(self, name: str | None, home: str | None = None) -> str:
-        """`home` is the table's database or schema. Namesakes from two of them must not be mixed."""
-        name = name or self.origin.table
+    def table_name(self, name: str | None, *within: str | None) -> str:
+        """`within` is the table's database or schema. Namesakes from two of them must not be mixed."""
+        name, home = name or self.origin.table, ".".join(filter(None, within))
         if not name:
             raise Unusable("this message names no table, and there is no --table")
-        first = self.origin.memo.setdefault("homes", {}).setdefault(name, home)
+        first = self.origin.memo.setdefault("homes", {}).setdefault(name, home) or ""
         if first != home:
             raise Unusable(f"both {first} and {home} have a table {name}; load each with its own --prefix")
         return name
@@ -110,10 +139,11 @@ class Envelope(Ndjson, Generic[M]):
                 "which was not stored.",
                 "Send it again with its end.",
             )
-        translation = Translation(parsed.lines, self._schemas)
+        translation = Translation(parsed.lines, self._schemas, self.placeholders)
         for place, reason in parsed.bad.items():
-            translation.reject(place, reason)
-        self.translate_all(parsed.messages, parsed.places, translation)
+            translation.reject(place * PLACES_PER_MESSAGE, reason)
+        if parsed.messages:
+            self.translate_all(parsed.messages, parsed.places * PLACES_PER_MESSAGE, translation)
         text, places = translation.finish()
         if not text:
             return iter(())

@@ -1,12 +1,28 @@
 """Maxwell's row events. They carry no types, so those are inferred."""
 
 import msgspec
+import numpy as np
 
+from rtdw_cli.stream.arrays import Indices
+from rtdw_cli.stream.events import DELETE, INSERT, UPDATE
+from rtdw_cli.stream.formats.envelopes.changes import (
+    NO_ROW,
+    NULL,
+    Changes,
+    are_objects,
+    codes,
+    each,
+    instants,
+    lengths,
+    ops_of,
+    overlaid,
+    texts,
+    ticks,
+)
 from rtdw_cli.stream.formats.envelopes.envelope import Envelope
-from rtdw_cli.stream.formats.envelopes.translation import Translation, Unusable, Values
-from rtdw_cli.stream.spelling import instant
+from rtdw_cli.stream.formats.envelopes.translation import Translation, Unusable
 
-_OPS = {"insert": "insert", "bootstrap-insert": "insert", "update": "update", "delete": "delete"}
+_OPS = {"insert": INSERT, "bootstrap-insert": INSERT, "update": UPDATE, "delete": DELETE}
 _NO_ROWS = ("bootstrap-", "table-", "database-", "heartbeat")
 
 
@@ -17,9 +33,9 @@ class _Event(msgspec.Struct, gc=False):
     ts: int | None = None
     xid: int | None = None
     commit: bool = False
-    data: Values | None = None
-    old: msgspec.Raw = msgspec.Raw(b"{}")  # of an update: the columns that it changed
-    primary_key_columns: list[str] | None = None
+    data: msgspec.Raw = NULL
+    old: msgspec.Raw = NULL  # of an update: the columns that it changed
+    primary_key_columns: tuple[str, ...] | None = None
 
 
 class Maxwell(Envelope[_Event]):
@@ -30,13 +46,18 @@ class Maxwell(Envelope[_Event]):
         return None if message.xid is None else not message.commit
 
     def translate(self, message: _Event, place: int, into: Translation) -> None:
-        op = _OPS.get(message.type)
-        if op is None and message.type.startswith(_NO_ROWS):
-            return
-        if op is None or not message.data:
+        if message.type in _OPS or not message.type.startswith(_NO_ROWS):
             raise Unusable(f"this Maxwell event, of type {message.type!r}, has no row to apply")
-        table = self.table_name(message.table, message.database)
-        before = message.data | msgspec.json.decode(message.old, type=Values) if op == "update" else None
-        ts = instant(message.ts * 1_000_000) if message.ts else None
-        into.declare(place, table, {}, message.primary_key_columns)
-        into.row(place, table, op, ts, message.data, before)
+
+    def translate_all(self, messages: list[_Event], places: Indices, into: Translation) -> None:
+        data = each(messages, "data")
+        rows = texts(data)
+        has_row = are_objects(rows) & (lengths(data) > len("{}"))
+        ops = np.where(has_row, ops_of(each(messages, "type"), _OPS), NO_ROW)
+        self.translate_each(messages, places, ops == NO_ROW, into)
+        before = overlaid(rows, texts(each(messages, "old")), ops == UPDATE)
+        changes = Changes(places, ops, rows, instants(ticks(each(messages, "ts"), 1_000_000)), before)
+        keys = each(messages, "primary_key_columns")
+        for table, run in self.runs(changes, each(messages, "table", "database"), codes(keys), into):
+            into.declare(int(places[run[0]]), table, {}, keys[run[0]])
+            into.changes(table, changes.take(run))

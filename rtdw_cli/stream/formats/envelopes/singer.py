@@ -1,22 +1,30 @@
 """The messages of a Singer tap."""
 
 from decimal import Decimal
-from typing import Any
+from itertools import pairwise
+from typing import Annotated, Any
 
 import msgspec
+import numpy as np
+import pyarrow as pa
 
 from rtdw_cli.stream import types
+from rtdw_cli.stream.arrays import Indices, Mask, joined_bytes, mask, matching
+from rtdw_cli.stream.events import DELETE, INSERT
 from rtdw_cli.stream.formats.envelopes import VERSION_COLUMN, VERSIONS_TABLE
-from rtdw_cli.stream.formats.envelopes.envelope import Envelope
-from rtdw_cli.stream.formats.envelopes.translation import (
-    ANY_DECIMAL,
+from rtdw_cli.stream.formats.envelopes.changes import (
+    NO_ROW,
     NULL,
-    Translation,
-    Unusable,
-    Values,
-    decimal_type,
-    raw,
+    Changes,
+    are_objects,
+    each,
+    encoded,
+    overlaid,
+    texts,
 )
+from rtdw_cli.stream.formats.envelopes.envelope import Envelope
+from rtdw_cli.stream.formats.envelopes.translation import ANY_DECIMAL, Translation, Unusable, decimal_type
+from rtdw_cli.stream.spelling import concatenate
 
 _TYPES = {"integer": "bigint", "boolean": "boolean", "object": "json", "array": "json"}
 _FORMATS = {"date-time": "timestamptz", "date": "date", "singer.decimal": ANY_DECIMAL}
@@ -37,24 +45,39 @@ class _Schema(msgspec.Struct):
 class _Message(msgspec.Struct, gc=False):
     type: str
     stream: str | None = None
-    record: Values | None = None
-    version: int | None = None
+    record: msgspec.Raw = NULL
+    version: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     time_extracted: str | None = None
     schema: _Schema | None = None
     key_properties: list[str] | str | None = None
 
 
+class _Tombstone(msgspec.Struct, gc=False):
+    deleted_at: msgspec.Raw = msgspec.field(name="_sdc_deleted_at", default=NULL)
+
+
+_TOMBSTONE = msgspec.json.Decoder(_Tombstone)
+
+
 class Singer(Envelope[_Message]):
     parser = msgspec.json.Decoder(_Message)
 
+    def translate_all(self, messages: list[_Message], places: Indices, into: Translation) -> None:
+        kinds, rows = pa.array(each(messages, "type"), pa.string()), texts(each(messages, "record"))
+        is_record = matching(kinds, "(?i:RECORD)") & are_objects(rows)
+        is_other = ~is_record & ~matching(kinds, "(?i:STATE)")
+        times = pa.array(each(messages, "time_extracted"), pa.string())
+        records = Changes(places, np.where(is_record, INSERT, NO_ROW), rows, times)
+        # A schema or an activation bears on the records after it.
+        edges = np.flatnonzero(is_other[1:] & ~is_other[:-1]) + 1
+        for start, stop in pairwise([0, *edges.tolist(), len(messages)]):
+            some = messages[start:stop]
+            self.translate_each(some, places[start:stop], is_other[start:stop], into)
+            self._records(some, records.take(np.arange(start, stop)), into)
+
     def translate(self, message: _Message, place: int, into: Translation) -> None:
-        kind = message.type.upper()
-        if kind == "STATE":
-            return
-        table = self.table_name(message.stream)
-        if kind == "RECORD" and message.record is not None:
-            self._record(table, message, message.record, place, into)
-        elif kind == "SCHEMA" and message.schema is not None:
+        kind, table = message.type.upper(), self.table_name(message.stream)
+        if kind == "SCHEMA" and message.schema is not None:
             key = message.key_properties
             properties = message.schema.properties.items()
             columns = {name: _type(each) for name, each in properties if isinstance(each, _Property)}
@@ -64,21 +87,32 @@ class Singer(Envelope[_Message]):
         elif kind == "ACTIVATE_VERSION" and message.version is not None:
             # The loader answers this row by deleting the rows of earlier versions.
             into.declare(place, VERSIONS_TABLE, {"stream": types.TEXT, "version": "bigint"}, ["stream"])
-            active = {"stream": raw(table), "version": raw(message.version)}
-            into.row(place, VERSIONS_TABLE, "insert", None, active)
+            active = encoded([{"stream": table, "version": message.version}])
+            untimed = pa.nulls(1, pa.string())
+            into.changes(VERSIONS_TABLE, Changes(np.array([place]), np.array([INSERT]), active, untimed))
             self.origin.memo.setdefault("versions", {})[table] = message.version
         elif kind == "BATCH":
             raise Unusable("a BATCH message only points at files; turn the tap's batch_config off")
         else:
             raise Unusable(f"this Singer message, of type {message.type!r}, has nothing to apply")
 
-    def _record(self, table: str, message: _Message, row: Values, place: int, into: Translation) -> None:
-        memo = self.origin.memo
-        version = memo.get("versions", {}).get(table) if message.version is None else message.version
-        if version is not None:
-            row[VERSION_COLUMN] = raw(version)
-        is_deleted = row.get("_sdc_deleted_at", NULL) != NULL and memo.get("has_key", {}).get(table)
-        into.row(place, table, "delete" if is_deleted else "insert", message.time_extracted, row)
+    def _records(self, messages: list[_Message], records: Changes, into: Translation) -> None:
+        memo, sent_versions = self.origin.memo, pa.array(each(messages, "version"), pa.int64())
+        for table, run in self.runs(records, list(zip(each(messages, "stream"), strict=True)), None, into):
+            changes, versions = records.take(run), sent_versions.take(run)
+            if memo.get("has_key", {}).get(table):
+                changes = changes._replace(ops=np.where(_are_deleted(changes.rows), DELETE, INSERT))
+            if (active := memo.get("versions", {}).get(table)) is not None:
+                versions = versions.fill_null(active)
+            if versions.null_count < len(run):
+                member = concatenate([f'{{"{VERSION_COLUMN}":', versions.fill_null(0).cast(pa.string()), "}"])
+                changes = changes._replace(rows=overlaid(changes.rows, member, mask(versions.is_valid())))
+            into.changes(table, changes)
+
+
+def _are_deleted(rows: pa.StringArray) -> Mask:
+    stamps = texts(each(_TOMBSTONE.decode_lines(joined_bytes(rows)), "deleted_at"))
+    return ~matching(stamps, "null")
 
 
 def _type(described: _Property) -> str | None:
