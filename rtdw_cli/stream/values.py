@@ -66,7 +66,7 @@ def _nested(text: pa.Array, type_: str) -> pa.Array:
     text = casts.evaluate(f"CASE WHEN TRY(x::JSON::{type_}) IS NOT NULL THEN x END", text)
     kept = np.ones(len(text), np.bool_)
     for listing, item_type in casts.items(type_):
-        if item_type not in (types.TEXT, "json", "blob"):
+        if item_type not in (types.TEXT, "json"):
             lists = casts.evaluate(listing, text)
             items = lists.flatten()
             lost = mask(items.is_valid()) & mask(parse(items, item_type).is_null())
