@@ -12,7 +12,7 @@ import typer
 
 from rtdw_cli.commands.runtime import say, summarize
 from rtdw_cli.errors import Failure, TryAgain, UsageError
-from rtdw_cli.sources.source import CaptureOptions
+from rtdw_cli.sources.source import CaptureOptions, open_source
 
 VerifyOption = Annotated[
     bool,
@@ -44,18 +44,23 @@ def transform_arguments(
 
 def verify(address: str, options: CaptureOptions, rules: Sequence[str]) -> CaptureOptions | None:
     """Report the differences. With --resync, return the options of the capture that mends them."""
+    from rtdw_cli.sources.files import FileSource
+    from rtdw_cli.sources.verify.files import FileVerifier
     from rtdw_cli.sources.verify.verifier import Verifier
     from rtdw_cli.warehouse.folder import Warehouse
 
     transform = [*_RTDW, "transform", *rules, "--allow-stale", f"--warehouse={options.warehouse}"]
     mends = options.resync is not None
     with Warehouse.open(options.warehouse) as real:
-        verifier = Verifier(real, address, options, transform if rules else None, [*_RTDW, "load"])
+        kind = FileVerifier if isinstance(open_source(address, options), FileSource) else Verifier
+        verifier = kind(real, address, options, transform if rules else None, [*_RTDW, "load"])
         verdict = verifier.verify()
         for name, count in verdict.keys.items():
             say(f"{name}: {count:,} {'key differs' if count == 1 else 'keys differ'}.")
         for problem in (*verdict.misshapen.values(), *verdict.unsettled.values()):
             say(*problem)
+        if verdict.note:
+            summarize(verdict.note)
         if mends:  # stdout is for the stream
             sys.stderr.writelines(f"  {line}\n" for line in islice(verifier.lines(), _SHOWN_KEYS))
         else:

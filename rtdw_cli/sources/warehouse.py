@@ -1,8 +1,9 @@
 """Another warehouse as a source: its change log, from the `_seq` that this one has stored."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -33,6 +34,7 @@ class State(msgspec.Struct, forbid_unknown_fields=True):
     origin: str  # the id of the warehouse that is read
     tables: tuple[str, ...] | None
     exclude: tuple[str, ...]
+    stamp: str | None = None  # of the position, in the origin
 
 
 class _SelectedFeed(Feed):
@@ -77,14 +79,14 @@ class WarehouseSource:
                     self._commit(writer, origin, snapshot.seq, is_current=True)
                 else:
                     self._commit(writer, origin, after, is_current=after == snapshot.seq)
-                    _send(writer, changes)
+                    _send(writer, self._stamped(origin, changes))
             seq = snapshot.seq
             if seq != after:
                 self._commit(writer, origin, seq, is_current=True)
             while options.follow:
                 if origin.catalog.wait_past(seq, _HEARTBEAT_SECONDS):
                     with origin.snapshot(feed.wants) as snapshot:
-                        _send(writer, feed.between(snapshot, seq, snapshot.seq))
+                        _send(writer, self._stamped(origin, feed.between(snapshot, seq, snapshot.seq)))
                     seq = snapshot.seq
                 else:
                     pause(writer, 0)
@@ -126,6 +128,11 @@ class WarehouseSource:
                 f"{self._folder} is at _seq {catalog.seq}, but was read up to {after}: was it restored?",
                 _RESYNC,
             )
+        if state and state.stamp not in (None, catalog.stamp(after)):
+            raise Failure(
+                f"{self._folder} has other changes up to _seq {after} than were read: was it restored?",
+                _RESYNC,
+            )
         return after, Selection(state.tables, state.exclude) if state else selection
 
     def _due(self, snapshot: Snapshot, former: Selection | None) -> set[str]:
@@ -143,10 +150,25 @@ class WarehouseSource:
         return named | (tables - sent_by(former) if former else tables)
 
     def _commit(self, writer: Writer, origin: Warehouse, seq: int, is_current: bool) -> None:
-        selection = self._options.selection
-        state = msgspec.to_builtins(State(origin.catalog.id, selection.tables, selection.exclude))
         now = instant(time.time_ns() // 1000) if is_current else None
-        writer.control(Commit(self._handshake.source, str(seq), now, state))
+        writer.control(Commit(self._handshake.source, str(seq), now, self._state(origin, seq)))
+
+    def _state(self, origin: Warehouse, seq: int) -> dict[str, Any]:
+        selection, catalog = self._options.selection, origin.catalog
+        return msgspec.structs.asdict(
+            State(catalog.id, selection.tables, selection.exclude, catalog.stamp(seq))
+        )
+
+    def _stamped(self, origin: Warehouse, changes: Iterable[Change]) -> Iterator[Change]:
+        """The loader may stop after any commit, so each one at which the stamp changes brings the state."""
+        sent = None
+        for change in changes:
+            commits = change.commits if isinstance(change, Batch) else []
+            if commits and self._state(origin, int(commits[-1].position)) != sent:
+                for commit in commits:
+                    if (state := self._state(origin, int(commit.position))) != sent:
+                        commit.state = sent = state
+            yield change
 
 
 def _send(writer: Writer, changes: Iterable[Change], but_for: set[str] | None = None) -> None:

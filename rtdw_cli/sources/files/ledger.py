@@ -64,6 +64,20 @@ class Ledger:
         changed = [(file, mark) for mark, file in claims.items() if mark not in settled]
         return sorted(changed, key=lambda pair: _age_order(*pair))
 
+    def lost(self) -> list[str]:
+        """The files that were read and have gone. One that was rewritten has not, unless logs rotate here."""
+        rotates = any(mark.path != mark.original for mark in self.marks)
+        present = {mark.path for mark in self.marks if mark.inode}
+        return [mark.path for mark in self.marks if not mark.inode and (rotates or mark.path not in present)]
+
+    def start_over(self, on_error: Callable[[Listed, Exception], None]) -> list[tuple[Listed, Mark]]:
+        """As `changed`, but every file that is still there, with nothing of it read."""
+        for mark in self.marks:
+            mark.stamp = None
+        files = [(file, Mark(mark.path, mark.original, mark.inode)) for file, mark in self.changed(on_error)]
+        self.marks[:] = [mark for _, mark in files]
+        return files
+
     def pass_over(self, file: Listed) -> None:
         """Until it changes."""
         self._passed_over[file.path] = stamp_of(file.status)

@@ -15,8 +15,9 @@ from rtdw_cli.sources.files.relay import Relay
 from rtdw_cli.sources.handshake import Handshake
 from rtdw_cli.sources.source import CaptureOptions, pause
 from rtdw_cli.stream.blocks import Input
-from rtdw_cli.stream.events import Commit, Pause
+from rtdw_cli.stream.events import Commit, Pause, Truncate
 from rtdw_cli.stream.formats.decoder import Origin, open_decoder
+from rtdw_cli.stream.formats.envelopes import VERSIONS_TABLE
 from rtdw_cli.stream.reader import Reader, ReadOptions
 from rtdw_cli.stream.shape import Column, Shape
 from rtdw_cli.stream.spelling import instant
@@ -72,6 +73,8 @@ class Run:
     def send_files(self, listing: Listing) -> None:
         state = self._state
         ledger = Ledger(listing, state.marks, state.since, self._options.files.formats.encoding)
+        if self._options.resync is not None:
+            self._send_again(ledger)
         while True:
             began, before = time.process_time(), msgspec.json.encode(state.marks)
             changed = ledger.changed(lambda file, error: self._give_up(ledger, file, error))
@@ -88,6 +91,19 @@ class Run:
             # A large folder is looked at less often.
             idle = max(_POLL_SECONDS, 10 * (time.process_time() - began))
             pause(self._writer, _POLL_SECONDS if has_moved else idle)
+
+    def _send_again(self, ledger: Ledger) -> None:
+        """Replace the tables with what the files hold, in one transaction, or not at all."""
+
+        def refuse(file: Listed, error: Exception) -> None:
+            raise error
+
+        files = ledger.start_over(refuse)
+        self._relay.send(Truncate(table) for table in self._state.columns if table != VERSIONS_TABLE)
+        for file, mark in files:
+            with ledger.opened(file) as content:
+                Reading(content, mark, self._reader, self._relay, self._options).send(lambda: None)
+        self._commit()
 
     def _send_file(self, ledger: Ledger, file: Listed, mark: Mark) -> bool:
         """False if the file failed after a part of it had gone, which must then not be committed."""
@@ -161,7 +177,7 @@ class Run:
         return Shape(self._state.columns[table] | mended)
 
     def _report_bad_data(self) -> None:
-        if first := self._relay.first_reject:
+        if (first := self._relay.first_reject) and not self._options.is_look:
             more = f", with {self._relay.rejected - 1:,} more" if self._relay.rejected > 1 else ""
             raise BadData(f"{first.place}: {first.reason}; sent as a reject{more}.")
         if self._failed:

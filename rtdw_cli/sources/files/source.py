@@ -3,7 +3,10 @@
 import os
 from pathlib import Path
 
+import msgspec
+
 from rtdw_cli.errors import BadData, Failure, UsageError
+from rtdw_cli.sources.files.ledger import Ledger
 from rtdw_cli.sources.files.listing import Listing
 from rtdw_cli.sources.files.marks import Content
 from rtdw_cli.sources.files.run import Run, State
@@ -11,16 +14,16 @@ from rtdw_cli.sources.handshake import Handshake
 from rtdw_cli.sources.source import CaptureOptions, Problem
 from rtdw_cli.stream.blocks import STDIN, Input
 from rtdw_cli.stream.formats import decoder_for
+from rtdw_cli.stream.formats.envelopes import VERSIONS_TABLE
 from rtdw_cli.stream.writer import Writer
+from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.records import SourceRecord
 
 
 class FileSource:
     def __init__(self, address: str, options: CaptureOptions) -> None:
-        if options.resync is not None:
-            raise UsageError(
-                "--resync is for databases.",
-                "To swap a file in for a table: rtdw-load FILE --replace\nTo send files again: --name NEW",
-            )
+        if options.resync:
+            raise UsageError("files are read again whole, so --resync takes no TABLE.")
         if options.selection.columns or options.install_triggers:
             raise UsageError(
                 "--columns and --install-triggers are for databases.",
@@ -31,6 +34,8 @@ class FileSource:
         self._address, self._options = address, options
         path = Path(address)
         self._is_pipe = address == STDIN or (path.exists() and not (path.is_file() or path.is_dir()))
+        if self._is_pipe and options.resync is not None:
+            raise UsageError("a pipe can't be read again, so it takes neither --resync nor --verify.")
         self._listing = Listing(address, any_suffix=options.files.formats.format is not None)
         # Two folders may each have an orders.csv, so the whole path is the name.
         usual = (
@@ -50,7 +55,36 @@ class FileSource:
             if not options.follow:
                 raise Failure(self._absence())
             options.warn(self._absence(), "Waiting for it to appear.")
+        if options.resync is not None and not options.is_look and (gap := self.gap()):
+            raise Failure(
+                f"{gap}, so --resync would delete rows that these files don't have.",
+                "To load a keyed table's files again: rtdw-load FILE...\n"
+                "To make a table just what some files hold: rtdw-load FILE... --replace",
+            )
         Run(self._handshake, options, writer).send_files(self._listing)
+
+    @property
+    def stored(self) -> SourceRecord:
+        return self._handshake.stored()
+
+    def gap(self) -> str | None:
+        """Why the tables may rightly hold rows that the files, as they are now, do not."""
+        stored = self.stored
+        state = msgspec.convert(stored.state, State)
+        ledger = Ledger(self._listing, state.marks, state.since, self._options.files.formats.encoding)
+        ledger.changed(lambda file, error: ledger.pass_over(file))
+        if lost := ledger.lost():
+            return f"{lost[0]} is no longer there as it was read"
+        if self._options.after or not stored.position:
+            return None
+        with Warehouse.open(self._options.warehouse) as warehouse:
+            records = [SourceRecord(**body) for body in warehouse.catalog.entries("source").values()]
+            for name in sorted(_tables(stored)):
+                table = warehouse.catalog.table(name)
+                others = [it.name for it in records if it.name != stored.name and name in _tables(it)]
+                if writer := (table and table.owner) or next(iter(others), None):
+                    return f"{writer} writes {name} too"
+        return None
 
     def check(self) -> list[Problem]:
         if self._is_pipe:
@@ -76,3 +110,9 @@ class FileSource:
 
     def _absence(self) -> str:
         return f"{self._address}: No such file or directory."
+
+
+def _tables(source: SourceRecord) -> set[str]:
+    """Those that a capture of files has written, unless a transform has renamed them."""
+    names = source.state["columns"] if "marks" in source.state else ()
+    return {source.prefix + name for name in names if name != VERSIONS_TABLE}

@@ -1,1 +1,1 @@
-"""`--verify`: a database against the warehouse, by content, while both are being written."""
+"""`--verify`: a source against the warehouse, by content, while both are being written."""

@@ -44,7 +44,8 @@ def differences(source: Era, warehouse: Era, after: int, upto: int) -> str:
     same_key = " AND ".join(f"odd.{alias} IS NOT DISTINCT FROM fresh.{alias}" for alias in key)
     members = ", ".join(f"{literal(pairs[alias].name)}, {alias}" for alias in key)
     unequal = ", ".join(
-        f"if(first({alias}) IS DISTINCT FROM last({alias}), {literal(pair.name)}, NULL)"
+        f"if(max({alias}) FILTER (surplus > 0) IS DISTINCT FROM max({alias}) FILTER (surplus < 0),"
+        f" {literal(pair.name)}, NULL)"
         for alias, pair in pairs.items()
     )
     return f"""

@@ -7,9 +7,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from rtdw_cli.errors import Failure, TryAgain
+from rtdw_cli.errors import BadData, Failure, TryAgain
 from rtdw_cli.sources.source import Source
-from rtdw_cli.stream.events import Batch, Control, Open, Reject, Truncate
+from rtdw_cli.stream.events import Batch, Commit, Control, Open, Reject, Truncate
 from rtdw_cli.stream.writer import Writer
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.catalog import FILE, Catalog
@@ -28,6 +28,8 @@ class Look(Writer):
         super().__init__(descriptor)
         self._real = real
         self.source = ""
+        self.is_of_files = False
+        self.position: str | None = None  # of the last commit line that was written by itself
         self.replaced: set[str] = set()  # the tables that were sent whole, by their names in the source
 
     def control(self, line: Control) -> None:
@@ -37,7 +39,10 @@ class Look(Writer):
                     f"nothing of {line.source} has been loaded into {self._real.folder}.",
                     "If it has another name or is in another warehouse, give --name or -w.",
                 )
-            self.source, line = line.source, Open(line.source, line.after)
+            self.source, line = line.source, Open(line.source, line.after, files=line.files)
+            self.is_of_files = line.files
+        elif isinstance(line, Commit):
+            self.position = line.position
         elif isinstance(line, Truncate):
             self.replaced.add(line.table or "")
         elif isinstance(line, Reject) and line.set_aside:
@@ -49,8 +54,8 @@ class Look(Writer):
         super().batch(replace(batch, rejects=misfits))
 
 
-def look(source: Source, commands: Sequence[Command], real: Catalog) -> Look:
-    """Run `capture | COMMAND | ...` to its end."""
+def look(source: Source, commands: Sequence[Command], real: Catalog, target: Path) -> Look:
+    """Run `capture | COMMAND | ...` to its end. The last command loads `target`."""
     with ExitStack() as stack:
         messages = stack.enter_context(tempfile.TemporaryFile())
         processes: list[subprocess.Popen[bytes]] = []
@@ -68,7 +73,14 @@ def look(source: Source, commands: Sequence[Command], real: Catalog) -> Look:
         writer = Look(pipe.fileno(), real)
         with pipe, suppress(BrokenPipeError):  # then a command has failed, and tells why
             source.capture(writer)
-        if any(statuses := [process.wait() for process in processes]):
+        statuses = {process.wait() for process in processes} - {0}
+        if writer.is_of_files and statuses == {
+            BadData.status
+        }:  # bad lines are no failure, if the rest loaded
+            with Warehouse(target) as loaded:
+                if writer.position and loaded.catalog.source(writer.source).position == writer.position:
+                    return writer
+        if statuses:
             messages.seek(0)
             kind = TryAgain if TryAgain.status in statuses else Failure
             raise kind("the source's rows could not be staged.", messages.read().decode(errors="replace"))

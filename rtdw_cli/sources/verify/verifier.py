@@ -21,7 +21,6 @@ from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.records import HELD, SourceRecord
 from rtdw_cli.warehouse.snapshot import Snapshot
 
-_DATABASES = ("postgres", "postgresql", "mysql", "mariadb", "sqlite")
 _SILENCE_SECONDS = 4.0  # a follower sends heartbeats more often than this
 _POLL_SECONDS = 0.05
 _BATCH_ROWS = 10_000
@@ -35,6 +34,7 @@ class Verdict:
     keys: Counter[str] = field(default_factory=Counter)  # how many differ
     misshapen: dict[str, Problem] = field(default_factory=dict)  # they lack a column, or are not there
     unsettled: dict[str, Problem] = field(default_factory=dict)  # they can't be judged just now
+    note: str | None = None  # what was left out of the comparison
     to_resync: tuple[str, ...] = ()  # as `--resync` takes them
 
     @property
@@ -47,8 +47,6 @@ class Verifier:
         self, real: Warehouse, address: str, options: CaptureOptions, transform: Command | None, load: Command
     ) -> None:
         self._scheme = address.partition("://")[0].lower()
-        if self._scheme not in _DATABASES:
-            raise UsageError("--verify is for PostgreSQL, MySQL and SQLite.")
         self._real, self._address = real, address
         self._options = replace(
             options, follow=False, resync=None, install_triggers=False, templates=None, is_look=True
@@ -82,13 +80,17 @@ class Verifier:
         after = self._real.catalog.seq
         shutil.rmtree(self._snapshot, ignore_errors=True)
         # With no warehouse to go on from, capture takes a snapshot.
-        seen = self._look(replace(self._options, warehouse=self._real.scratch / "none"), self._snapshot)
+        # Another warehouse would send its whole log, unless asked for a copy.
+        is_warehouse = self._scheme == "rtdw"
+        nowhere, resync = self._real.scratch / "none", () if is_warehouse else None
+        seen = self._look(replace(self._options, warehouse=nowhere, resync=resync), self._snapshot)
+        is_astray = is_warehouse and bool(open_source(self._address, self._options).check())  # as if restored
         with Warehouse(self._snapshot) as scratch, scratch.snapshot() as source:
             taken = scratch.catalog.source(seen.source)
             stored = self._renew_clone(seen.source)
             self._prefix = stored.prefix
             verdict, upto = self._compare(source, after)
-            if verdict.differs and not self._has_reached(stored, taken):
+            if verdict.differs and not is_astray and not self._has_reached(stored, taken):
                 unsettled = self._catch_up(seen, taken, verdict)
                 verdict, upto = self._compare(source, after)
                 for name in unsettled:
@@ -98,7 +100,8 @@ class Verifier:
                         "Run the pipeline and verify again. Give both the same --tables and --columns.",
                     )
             differing = {name.removeprefix(self._prefix) for name in (*verdict.keys, *verdict.misshapen)}
-            verdict.to_resync = tuple(sorted(seen.replaced if self._transform else differing))
+            if not is_astray:
+                verdict.to_resync = tuple(sorted(seen.replaced if self._transform else differing))
             return verdict, upto > after
 
     def _catch_up(self, seen: Look, taken: SourceRecord, so_far: Verdict) -> set[str]:
@@ -134,7 +137,7 @@ class Verifier:
     def _look(self, options: CaptureOptions, folder: Path, prefix: str = "") -> Look:
         load = [*self._load, f"--warehouse={folder}", f"--prefix={prefix}"]
         commands = [self._transform, load] if self._transform else [load]
-        return look(open_source(self._address, options), commands, self._real.catalog)
+        return look(open_source(self._address, options), commands, self._real.catalog, folder)
 
     def _renew_clone(self, source: str) -> SourceRecord:
         shutil.rmtree(self._clone, ignore_errors=True)
@@ -175,7 +178,7 @@ class Verifier:
 
     def _rank(self, position: str) -> int:
         """Positions are opaque to the warehouse, but each source's are in an order."""
-        if self._options.polling or self._scheme == "sqlite":
+        if self._options.polling or self._scheme in ("sqlite", "rtdw"):
             return int(position.partition("-")[0])
         if self._scheme.startswith("postgres"):
             from rtdw_cli.sources.postgres import position as postgres
