@@ -25,6 +25,8 @@ COMMANDS = (
     "agg",
     "watch",
     "trend",
+    "dispatch",
+    "cache",
     "admin",
 )
 

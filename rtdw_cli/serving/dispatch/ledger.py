@@ -1,0 +1,155 @@
+"""How far each subscription has come: its cursor, and the rows that must be stored in the same commit."""
+
+import fcntl
+import hashlib
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from rtdw_cli.errors import Failure, UsageError
+from rtdw_cli.serving.dispatch.backlog import Position
+from rtdw_cli.serving.dispatch.subscriptions import Subscription, read_tables
+from rtdw_cli.serving.dispatch.tables import WAITING, OwnTable, Record
+from rtdw_cli.serving.dispatch.waitlist import Wait
+from rtdw_cli.warehouse.cursors import Cursor
+from rtdw_cli.warehouse.folder import Warehouse
+
+COMMAND = "dispatch"
+
+
+class Trouble(NamedTuple):
+    """With the message that is next."""
+
+    failures: int = 0
+    error: str | None = None
+    not_before: float = 0  # in Unix seconds, if the target has asked for a pause
+
+
+class Progress(NamedTuple):
+    position: Position
+    trouble: Trouble = Trouble()
+
+
+class Ledger:
+    """For any thread. Whoever comes to `save` first stores what all have noted, in one transaction."""
+
+    def __init__(self, warehouse: Warehouse) -> None:
+        """The warehouse must be opened for this alone."""
+        self._warehouse = warehouse
+        self._catalog = warehouse.catalog
+        self._cursors = {each.name: each for each in Cursor.all(self._catalog) if each.command == COMMAND}
+        self._noted: dict[Subscription, Progress] = {}
+        self._saved: dict[Subscription, Progress] = {}
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def knows(self, subscription: Subscription) -> bool:
+        return subscription.name in self._cursors
+
+    def begin(self, subscriptions: list[Subscription]) -> list[Progress]:
+        """Where each goes on from. A new one's cursor is stored at once, so that it misses nothing."""
+        present, names_in = self._catalog.seq, cache(_names_in)
+        found = []
+        for each in subscriptions:
+            cursor = self._cursors.get(each.name)
+            if cursor is None or cursor.seq is None:
+                if (each.start or 0) > present:
+                    raise UsageError(f"[{each.name}] from: the warehouse is only at _seq {present}.")
+                found.append(Progress(Position((present if each.start is None else each.start) + 1)))
+                continue
+            state = cursor.state
+            if state["file"] != str(each.file) and each.name in names_in(state["file"]):
+                raise UsageError(
+                    f"the subscription {each.name} is also in {state['file']}, and they would clash.",
+                    "Rename one, or take it out of the other file.",
+                )
+            if state["selection"] != each.selection:  # its count of the transaction's changes means nothing
+                found.append(Progress(Position(cursor.seq + 1)))
+                continue
+            is_same_target = state["target"] == each.target.shown
+            trouble = Trouble(*map(state.get, Trouble._fields)) if is_same_target else Trouble()
+            found.append(Progress(Position(cursor.seq + 1, state["sent"]), trouble))
+            if is_same_target and state["file"] == str(each.file):
+                self._saved[each] = found[-1]
+        self._noted = dict(zip(subscriptions, found, strict=True))
+        self.save()
+        return found
+
+    def waits(self, subscriptions: list[Subscription]) -> defaultdict[str, dict[str, Wait]]:
+        """By subscription. Rows that met a condition which has since been edited are forgotten."""
+        selections = {each.name: each.selection for each in subscriptions}
+        waits: defaultdict[str, dict[str, Wait]] = defaultdict(dict)
+        outdated = []
+        for row in WAITING.read(self._warehouse, "since"):
+            if row["delivery"].startswith(selections.get(row["subscription"], "")):
+                waits[row["subscription"]][row["id"]] = Wait(*(row[name] for name in Wait._fields))
+            else:
+                outdated.append({name: row[name] for name in WAITING.key})
+        if outdated:
+            WAITING.write(self._warehouse, [], outdated)
+        return waits
+
+    def note(self, subscription: Subscription, progress: Progress) -> None:
+        self._noted[subscription] = progress
+
+    def save(self) -> None:
+        with self._lock:
+            moves = {each: to for each, to in self._noted.copy().items() if self._saved.get(each) != to}
+            if moves and not self._is_closed:
+                with self._catalog.transaction():
+                    self._move(moves)
+
+    def save_with(
+        self,
+        subscription: Subscription,
+        progress: Progress,
+        table: OwnTable,
+        added: Sequence[Record],
+        removed: Sequence[Record] = (),
+    ) -> None:
+        with self._lock:
+            if not self._is_closed:
+                table.write(self._warehouse, added, removed, lambda seq: self._move({subscription: progress}))
+                self._noted[subscription] = progress
+
+    def close(self) -> None:
+        """A courier that is still at work will store nothing more."""
+        with self._lock:
+            self._is_closed = True
+
+    def _move(self, moves: dict[Subscription, Progress]) -> None:
+        for each, (position, trouble) in moves.items():
+            state = {"file": str(each.file), "target": each.target.shown, "selection": each.selection}
+            cursor = self._cursors.get(each.name) or Cursor(COMMAND, each.name)
+            self._cursors[each.name] = cursor.move(
+                self._catalog, position.seq - 1, state | {"sent": position.number} | trouble._asdict()
+            )
+        self._saved |= moves
+
+
+@contextmanager
+def claimed(folder: Path, names: Sequence[str]) -> Iterator[set[str]]:
+    """Those of the names that no other process has claimed. Each is a byte of one file."""
+    descriptor = os.open(folder / "dispatch.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        ours = set()
+        for name in names:
+            with suppress(BlockingIOError, PermissionError):
+                offset = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+                ours.add(name)
+        yield ours
+    finally:
+        os.close(descriptor)
+
+
+def _names_in(file: str) -> set[str]:
+    try:
+        return set(read_tables(Path(file)))
+    except (OSError, Failure):
+        return set()

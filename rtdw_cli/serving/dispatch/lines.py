@@ -1,0 +1,46 @@
+"""Changes as a subscription sees them: through its condition, and with its columns."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from rtdw_cli.stream.arrays import Indices, whole
+from rtdw_cli.stream.events import DELETE, UPDATE, Rows
+from rtdw_cli.stream.shape import Shape
+
+
+def as_seen(rows: Rows, places: Indices, ops: Indices) -> Rows:
+    """The changes at `places`. An update that is seen as an insert or a delete is only one of its halves."""
+    assert rows.tx is not None and rows.ts is not None
+    values, before = rows.values.take(places), None
+    if rows.before is not None:
+        before = rows.before.take(pa.array(places, mask=ops != UPDATE))
+        leaves = (ops == DELETE) & (rows.ops[places] == UPDATE)
+        if leaves.any():
+            old = pa.Table.from_struct_array(rows.before.take(places[leaves]))
+            order = np.arange(len(places))
+            order[leaves] = len(places) + np.arange(len(old))
+            values = pa.concat_tables([values, old]).take(order)
+    stamps = rows.tx.take(places), rows.ts.take(places)
+    return Rows(rows.table, rows.shape, values, ops, rows.lines[places], *stamps, before)
+
+
+def with_columns(rows: Rows, columns: tuple[str, ...]) -> Rows:
+    """Only those of the columns that the table has, in `_before` too. None at all means all."""
+    if not columns:
+        return rows
+    shape = narrowed(rows.shape, columns)
+    names, before = list(shape.columns), None
+    if rows.before is not None and names:
+        fields = [whole(rows.before.field(name)) for name in names]
+        before = pa.StructArray.from_arrays(fields, names, mask=rows.before.is_null())
+    return replace(rows, shape=shape, values=rows.values.select(names), before=before)
+
+
+def narrowed(shape: Shape, columns: tuple[str, ...]) -> Shape:
+    if not columns:
+        return shape
+    kept = {name: shape.columns[name] for name in columns if name in shape.columns}
+    references = tuple(each for each in shape.references if kept.keys() >= set(each.columns))
+    return Shape(kept, shape.key if kept.keys() >= set(shape.key) else (), references)

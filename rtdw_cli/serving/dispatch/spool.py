@@ -1,0 +1,142 @@
+"""Standard input is loaded into a private warehouse, the spool, and dispatched from its log.
+
+So a dead target holds up no other, a restart loses nothing, and a source's position is stored with its rows,
+where capture can ask for it as it would any warehouse.
+"""
+
+import itertools
+import shlex
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rtdw_cli.errors import TryAgain, UsageError
+from rtdw_cli.serving.dispatch import journal
+from rtdw_cli.serving.dispatch.resending import expect_resending
+from rtdw_cli.stream.blocks import STDIN, Input
+from rtdw_cli.stream.events import Batch, Declared, Event, Open, Pause, Reject
+from rtdw_cli.stream.reader import Reader, ReadOptions
+from rtdw_cli.stream.shape import Shape
+from rtdw_cli.warehouse.catalog import Catalog
+from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.load import Loader, Outcome
+from rtdw_cli.warehouse.sweep import sweep_partition
+
+SPOOLS = "dispatch-spool"  # the kind of entry by which a warehouse knows of the spools that it may have fed
+
+_KIND = ("dispatch", "spool")
+_SWEPT_AFTER_ROWS = 200_000
+_SILENT_SECONDS = 10
+
+
+@dataclass
+class Spooler:
+    folder: Path
+    table: str
+    options: ReadOptions
+    on_reject: Callable[[Reject], None]
+
+    def __post_init__(self) -> None:
+        self.loaded: Future[Outcome] = Future()
+        self._began = time.monotonic()
+        self._has_spoken = self._has_stored = False
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the sender has had its chance to tell what cleared while nothing was running."""
+        is_silent = not self._has_spoken and time.monotonic() - self._began > _SILENT_SECONDS
+        return self._has_stored or is_silent or self.loaded.done()
+
+    def prepare(self, warehouse: Path) -> None:
+        """Make the spool, and leave word of it in the warehouse, if there is one, for rtdw-admin erase."""
+        with Warehouse.open(self.folder, create=True) as spool:
+            if spool.catalog.seq and spool.catalog.entry(*_KIND) is None:
+                raise UsageError(
+                    f"{self.folder} is a warehouse, not a spool.", "To dispatch from it, leave out --stdin."
+                )
+        if Catalog.exists(warehouse) and warehouse.resolve() != self.folder.resolve():
+            with Warehouse.open(warehouse) as opened:
+                if opened.catalog.entry(SPOOLS, str(self.folder.resolve())) is None:
+                    opened.catalog.put_entry(SPOOLS, str(self.folder.resolve()), {})
+
+    def start(self, needs_tables: bool) -> None:
+        """`needs_tables` if some target takes the whole stream, which a journal can't give."""
+        threading.Thread(target=self._load_all, args=(needs_tables,), daemon=True).start()
+
+    def _load_all(self, needs_tables: bool) -> None:
+        try:
+            with Warehouse.open(self.folder) as spool:
+                outcome = self._load(spool, needs_tables)
+            self.loaded.set_result(outcome)
+        except Exception as error:
+            self.loaded.set_exception(error)
+
+    def _load(self, spool: Warehouse, needs_tables: bool) -> Outcome:
+        loader = Loader(spool, self.on_reject)
+
+        def known(name: str) -> Shape | None:
+            shape = loader.known(name)
+            return shape and journal.source_shape(shape)
+
+        source = Input(STDIN)
+        read = Reader(replace(self.options, known=known)).read(source.blocks(), source.name, self.table)
+        first = next((event for event in read if not isinstance(event, Pause)), None)
+        if first is not None:
+            self._has_spoken = True
+            is_journal = self._settle_kind(spool.catalog, first, needs_tables)
+            events = self._watched(spool, loader, itertools.chain([first], read), is_journal)
+            loader.load(journal.packed(events) if is_journal else events, at_once=False)
+        return loader.finish()
+
+    def _settle_kind(self, catalog: Catalog, first: Event, needs_tables: bool) -> bool:
+        """Whether the spool is a journal. Otherwise it mirrors the tables, and so knows every old row."""
+        is_whole = isinstance(first, Open) and (first.afresh or (bool(first.token) and first.after is None))
+        is_keyed = bool(self.options.key or (isinstance(first, Declared) and first.shape.key))
+        needed = "mirror" if is_whole or is_keyed or needs_tables else None
+        with catalog.transaction():
+            kind = (catalog.entry(*_KIND) if catalog.seq else None) or needed or "journal"
+            catalog.put_entry(*_KIND, kind)
+        if needed and kind != needed:
+            raise UsageError(
+                f"{self.folder} holds changes but not whole tables, which this input or target needs.",
+                "Give it a spool of its own: --spool DIR",
+            )
+        return bool(kind == "journal")
+
+    def _watched(
+        self, spool: Warehouse, loader: Loader, events: Iterable[Event], is_journal: bool
+    ) -> Iterator[Event]:
+        is_open = is_whole = False
+        swept = 0
+        for event in events:
+            if isinstance(event, Open):
+                yield Pause()  # so that the loader has stored all that came before
+                self._check_continuity(spool.catalog, event, is_journal)
+                is_open = True
+            yield event
+            is_whole |= isinstance(event, Batch) and bool(event.commits or not is_open)
+            if isinstance(event, Pause):
+                self._has_stored = is_whole
+            if loader.outcome.changes - swept >= _SWEPT_AFTER_ROWS:  # no one else sweeps a spool
+                swept = loader.outcome.changes
+                sweep_partition(spool)
+
+    def _check_continuity(self, catalog: Catalog, line: Open, is_journal: bool) -> None:
+        """A journal may begin anywhere in a stream. After that, each input must go on from the last."""
+        if line.afresh:
+            expect_resending(catalog)
+            return
+        with catalog.transaction():
+            stored = catalog.source(line.source)
+            if stored.stored_at is None and is_journal:
+                catalog.save_source(stored._replace(position=line.after))
+            elif stored.position != line.after:
+                raise TryAgain(
+                    f"this stream of {line.source} continues from {line.after or 'nothing'}, but the spool "
+                    f"is at {stored.position or 'nothing'}; it was not dispatched.",
+                    f"Have capture ask the spool for it: rtdw-capture -w {shlex.quote(str(self.folder))}\n"
+                    "Give rtdw-watch no --cursor. To take the rows whatever their position: --plain",
+                )
