@@ -113,12 +113,16 @@ def test_what_does_not_fit_is_kept_with_its_line_number(rtdw, send):
         "not json",
         {"id": 3},
         event("c", {"id": 1, "n": 5}, db="b"),
+        event("c", {"id": 6}, db="a", ts_ms=10**400),
     ]
     send("debezium", feed, status=65)
     found = dict(rtdw.rows("SELECT split_part(place, ':', -1)::INT, reason FROM rejects"))
-    causes = {2: '"many"', 3: "JSON", 4: "not a Debezium event", 5: "both a and b"}
+    causes = {2: '"many"', 3: "JSON", 4: "not a Debezium event", 5: "both a and b", 6: "malformed"}
     assert found.keys() == causes.keys() and all(causes[line] in found[line] for line in found)
-    assert rtdw.rows("FROM t") == [(1, 1)]
+    assert rtdw.rows("FROM t; SELECT line->>'_ts' FROM rejects WHERE place LIKE '%:2'") == [
+        (1, 1),
+        ("1970-01-01T00:00:01Z",),
+    ]
 
 
 @pytest.mark.parametrize("variant", ["data", "postgres-data"])

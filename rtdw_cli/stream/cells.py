@@ -128,7 +128,7 @@ def _columns(objects: pa.StringArray, places: Indices, length: int, bad: dict[in
     names = pa.array(list(chain.from_iterable(decoded)), pa.string()).dictionary_encode()
     members = _tokens(chain.from_iterable(map(dict.values, decoded)))
     codes = names.indices.to_numpy()
-    too_wide = np.unique(rows[codes >= MAX_COLUMNS + len(RESERVED)])
+    too_wide = rows[codes >= MAX_COLUMNS + len(RESERVED)]
     bad.update(dict.fromkeys(too_wide.tolist(), f"a table can have at most {MAX_COLUMNS:,} columns"))
     return {
         names.dictionary[code].as_py(): _cells(members.take(found), rows[found], length)

@@ -16,6 +16,7 @@ from rtdw_cli.stream.formats.envelopes.changes import (
     NO_ROW,
     NULL,
     Changes,
+    Int64,
     are_objects,
     codes,
     each,
@@ -47,7 +48,7 @@ class _Message(msgspec.Struct, rename="camel", gc=False):
     type: str
     database: str | None = None
     table: str | None = None
-    es: int | None = None  # the source's time, in milliseconds
+    es: Int64 | None = None  # the source's time, in milliseconds
     is_ddl: bool = False
     pk_names: tuple[str, ...] | None = None
     mysql_type: msgspec.Raw = NULL

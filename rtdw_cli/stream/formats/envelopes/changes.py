@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from operator import attrgetter, or_
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtdw_cli.stream.arrays import INSTANT, Indices, Mask, joined_bytes, offsets_of, places_of, strings
-from rtdw_cli.stream.spelling import as_text
 
 Values = dict[str, msgspec.Raw]  # a row, with each value spelled as it came
+Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 NULL = msgspec.Raw(b"null")
 NO_ROW = -1  # in place of the op of a message that changes no row
@@ -25,7 +25,7 @@ class Changes(NamedTuple):
     places: Indices
     ops: Indices
     rows: pa.StringArray  # the new row, or the one to delete
-    times: pa.StringArray
+    times: pa.Array  # instants, or their text
     before: pa.StringArray | None = None  # it counts where the op is an update and this is an object
     unchanged: pa.StringArray | None = None  # JSON lists of the columns that were not sent
 
@@ -80,10 +80,8 @@ def ticks(stamps: Sequence[int | None], microseconds: int) -> Indices:
     return np.where(is_time, found, 0).astype(np.int64) * microseconds
 
 
-def instants(microseconds: Indices) -> pa.StringArray:
-    if not microseconds.any():
-        return pa.nulls(len(microseconds), pa.string())
-    return as_text(pa.array(microseconds, mask=microseconds == 0).view(INSTANT), "timestamptz")
+def instants(microseconds: Indices) -> pa.TimestampArray:
+    return pa.array(microseconds, mask=microseconds == 0).view(INSTANT)
 
 
 def decoded(objects: pa.StringArray) -> list[Values]:

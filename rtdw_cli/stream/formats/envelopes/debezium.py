@@ -1,6 +1,7 @@
 """Debezium's change events, with or without their schemas."""
 
 import base64
+from operator import attrgetter
 
 import msgspec
 import numpy as np
@@ -13,6 +14,7 @@ from rtdw_cli.stream.formats.envelopes.changes import (
     NULL,
     ROW,
     Changes,
+    Int64,
     are_objects,
     codes,
     each,
@@ -39,7 +41,7 @@ class _Source(msgspec.Struct, frozen=True, gc=False):
     table: str | None = None
     db: str | None = None
     schema: str | None = None
-    ts_ms: int | None = None
+    ts_ms: Int64 | None = None
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -47,7 +49,7 @@ class _Event(msgspec.Struct, gc=False):
     before: msgspec.Raw = NULL
     after: msgspec.Raw = NULL
     source: _Source = _Source()
-    ts_ms: int | None = None
+    ts_ms: Int64 | None = None
     status: str | None = None
     # With its schema, the event is wrapped.
     schema: msgspec.Raw = NULL
@@ -76,7 +78,7 @@ class Debezium(Envelope[_Event]):
 
     def translate_all(self, messages: list[_Event], places: Indices, into: Translation) -> None:
         events, schemas = messages, None
-        if any(each(messages, "payload")):
+        if any(map(attrgetter("payload"), messages)):
             events = [message.payload or message for message in messages]
             schemas = list(map(bytes, each(messages, "schema")))
         ops, sources = ops_of(each(events, "op"), _OPS), each(events, "source")

@@ -13,12 +13,13 @@ import pyarrow as pa
 from rtdw_cli.errors import BadData
 from rtdw_cli.stream.ahead import Ahead
 from rtdw_cli.stream.arrays import Indices, Mask, groups, matching, places_of, strings
-from rtdw_cli.stream.events import Batch, Event, Pause, Schema
+from rtdw_cli.stream.events import Batch, Event, Pause, Reject, Rows, Schema
 from rtdw_cli.stream.formats.decoder import Block, Origin
-from rtdw_cli.stream.formats.envelopes.changes import NO_ROW, Changes, codes
+from rtdw_cli.stream.formats.envelopes.changes import NO_ROW, Changes, codes, instants
 from rtdw_cli.stream.formats.envelopes.translation import PLACES_PER_MESSAGE, Translation, Unusable
 from rtdw_cli.stream.formats.ndjson import Ndjson
 from rtdw_cli.stream.lines import decode_lines
+from rtdw_cli.stream.spelling import instant
 
 M = TypeVar("M")
 
@@ -139,31 +140,34 @@ class Envelope(Ndjson, Generic[M]):
                 "which was not stored.",
                 "Send it again with its end.",
             )
-        translation = Translation(parsed.lines, self._schemas, self.placeholders)
+        translation = Translation(parsed.lines, self._schemas, self.placeholders, reader.options.relayed)
         for place, reason in parsed.bad.items():
             translation.reject(place * PLACES_PER_MESSAGE, reason)
         if parsed.messages:
             self.translate_all(parsed.messages, parsed.places * PLACES_PER_MESSAGE, translation)
-        text, places = translation.finish()
+        text, origins, times = translation.finish()
         if not text:
             return iter(())
-        first, self._next_line = self._next_line, self._next_line + len(places)
+        first, self._next_line = self._next_line, self._next_line + len(origins)
         if reader.options.relayed:
             read = super().events([Block(text, first)])
         else:
             read = reader.read([text], self.origin.name, None, first)
-        return self._placed(read, first, places + block.line)
+        return self._placed(read, first, origins + block.line, times)
 
-    def _placed(self, read: Iterator[Event], first: int, origins: Indices) -> Iterator[Event]:
+    def _placed(self, read: Iterator[Event], first: int, origins: Indices, times: Indices) -> Iterator[Event]:
         """All of a block's events or, on an error, none: a transaction may span them."""
         events = [event for event in read if not isinstance(event, Pause)]
         for number, event in enumerate(events, 1):
             if isinstance(event, Batch):
                 rejects = {
-                    line: msgspec.structs.replace(reject, place=f"{self.origin.name}:{origins[line - first]}")
+                    line: _restored(
+                        reject, f"{self.origin.name}:{origins[line - first]}", times[line - first]
+                    )
                     for line, reject in event.rejects.items()
                 }
-                event = replace(event, rejects=rejects, continues=number < len(events))
+                timed = [_timed(rows, times[rows.lines - first]) for rows in event.rows]
+                event = replace(event, rows=timed, rejects=rejects, continues=number < len(events))
             yield event
 
     def _parse(self, block: Block) -> _Parsed:
@@ -184,7 +188,7 @@ class Envelope(Ndjson, Generic[M]):
 
     def _open_transaction(self, data: bytes, end: int) -> int | None:
         """Where the transaction begins that is still open at `end`."""
-        if self.marks is None or self.marks[0] not in data:
+        if self.marks is None or data.rfind(self.marks[0]) < 0:  # a third of the time of `in`
             return None
         opening, closing = self.marks
         closed = end
@@ -207,6 +211,16 @@ class Envelope(Ndjson, Generic[M]):
         except (ValueError, RecursionError):
             return start, stop, None
         return start, stop, self.is_in_transaction(message)
+
+
+def _timed(rows: Rows, times: Indices) -> Rows:
+    return replace(rows, ts=instants(times)) if times.any() else rows
+
+
+def _restored(reject: Reject, place: str, time: int) -> Reject:
+    """A translated line's reject, with its message's place and time."""
+    line = b'{"_ts":"%s",%s' % (instant(int(time)).encode(), reject.line[1:]) if time else reject.line
+    return msgspec.structs.replace(reject, place=place, line=line)
 
 
 def _one_a_line(indented: bytes) -> bytes:

@@ -9,6 +9,7 @@ from rtdw_cli.stream.formats.envelopes.changes import (
     NO_ROW,
     NULL,
     Changes,
+    Int64,
     are_objects,
     codes,
     each,
@@ -30,7 +31,7 @@ class _Event(msgspec.Struct, gc=False):
     type: str
     database: str | None = None
     table: str | None = None
-    ts: int | None = None
+    ts: Int64 | None = None
     xid: int | None = None
     commit: bool = False
     data: msgspec.Raw = NULL

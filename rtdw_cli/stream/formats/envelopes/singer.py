@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 from itertools import pairwise
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -16,6 +16,7 @@ from rtdw_cli.stream.formats.envelopes.changes import (
     NO_ROW,
     NULL,
     Changes,
+    Int64,
     are_objects,
     each,
     encoded,
@@ -46,7 +47,7 @@ class _Message(msgspec.Struct, gc=False):
     type: str
     stream: str | None = None
     record: msgspec.Raw = NULL
-    version: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    version: Int64 | None = None
     time_extracted: str | None = None
     schema: _Schema | None = None
     key_properties: list[str] | str | None = None

@@ -1,6 +1,9 @@
 """The stream's lines that one block of messages comes to."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -8,12 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtdw_cli.stream import types
-from rtdw_cli.stream.arrays import Bytes, Indices, Mask, find, joined_bytes, mask, spread
+from rtdw_cli.stream.arrays import INSTANT, Bytes, Indices, Mask, find, joined_bytes, mask, spread
 from rtdw_cli.stream.events import OPS, UPDATE, Control, Reject, Schema
 from rtdw_cli.stream.formats.envelopes.changes import Changes, are_objects, byte_at, decoded, encoded
 from rtdw_cli.stream.formats.envelopes.respelling import Logical, respelled
 from rtdw_cli.stream.shape import RESERVED, escape
-from rtdw_cli.stream.spelling import Piece, concatenate, quoted
+from rtdw_cli.stream.spelling import Piece, as_text, concatenate, quoted
 from rtdw_cli.stream.writer import in_order
 
 PLACES_PER_MESSAGE = 2**32
@@ -25,13 +28,28 @@ class Unusable(Exception):
     """A message that is kept in rejects."""
 
 
+class Translated(NamedTuple):
+    text: bytes
+    origins: Indices  # for each line, the index of its message
+    times: Indices  # and a `_ts` that it does not spell, in microseconds, or 0
+
+
 class Translation:
     """Lines go in order of `place`. A message's places begin at its index times `PLACES_PER_MESSAGE`."""
 
     def __init__(
-        self, messages: pa.StringArray, schemas: dict[str, Schema], placeholders: Collection[bytes]
+        self,
+        messages: pa.StringArray,
+        schemas: dict[str, Schema],
+        placeholders: Collection[bytes],
+        is_relayed: bool,
     ) -> None:
-        """`schemas` holds each table's latest schema line, from one block to the next."""
+        """`schemas` holds each table's latest schema line, from one block to the next.
+
+        Unless the lines are relayed, instants go beside them, which saves spelling and parsing each.
+        """
+        self._is_relayed = is_relayed
+        self._times: list[Indices] = []  # for each part
         self._placeholders = placeholders
         self._messages = messages.view(pa.binary())
         self._schemas = schemas
@@ -57,8 +75,11 @@ class Translation:
             return
         op = OPS[ops[0]] if (ops == ops[0]).all() else pa.array(OPS).take(ops)
         pieces: list[Piece] = [f'{{"_table":{_ENCODER.encode(table).decode()},"_op":"', op, '",']
-        if changes.times.null_count < len(places):
-            pieces += _member("_ts", quoted(changes.times))
+        times = np.zeros(len(places), np.int64)
+        if changes.times.type == INSTANT and not self._is_relayed:
+            times = changes.times.view(pa.int64()).fill_null(0).to_numpy()
+        elif changes.times.null_count < len(places):
+            pieces += _member("_ts", quoted(as_text(changes.times, "timestamptz")))
         if changes.before is not None:
             updates = np.flatnonzero((ops == UPDATE) & are_objects(changes.before))
             if len(updates):
@@ -73,10 +94,11 @@ class Translation:
         if (byte_at(1, rows) != ord('"')).any():  # a row may be empty
             lines = pc.replace_substring_regex(lines, r",\s*\}\n$", "}\n")
         self._parts.append((places, lines))
+        self._times.append(times)
 
     def reject_all(self, places: Indices, reason: str, table: str | None = None) -> None:
         """A message that several of the places are in is kept once."""
-        for index in np.unique(places // PLACES_PER_MESSAGE).tolist():
+        for index in dict.fromkeys((places // PLACES_PER_MESSAGE).tolist()):
             self.reject(index * PLACES_PER_MESSAGE, reason, table)
 
     def reject(self, place: int, reason: str, table: str | None = None) -> None:
@@ -85,22 +107,24 @@ class Translation:
     def message(self, place: int) -> bytes:
         return bytes(self._messages[place // PLACES_PER_MESSAGE].as_py().rstrip(b"\r\n"))
 
-    def finish(self) -> tuple[bytes, Indices]:
-        """The lines in order, and the index of the message that each came from."""
-        parts = self._parts
+    def finish(self) -> Translated:
+        parts, times = self._parts, self._times
         if self._lines:
             parts = [(np.array(self._places), pa.array(self._lines, pa.binary()).view(pa.string())), *parts]
+            times = [np.zeros(len(self._lines), np.int64), *times]
         if not parts:
-            return b"", np.empty(0, np.int64)
-        all_places = np.sort(np.concatenate([places for places, _ in parts]))
-        return in_order(parts).to_pybytes(), all_places // PLACES_PER_MESSAGE
+            return Translated(b"", np.empty(0, np.int64), np.empty(0, np.int64))
+        places = np.concatenate([places for places, _ in parts])
+        order = np.argsort(places, kind="stable")
+        origins = places[order] // PLACES_PER_MESSAGE
+        return Translated(in_order(parts).to_pybytes(), origins, np.concatenate(times)[order])
 
     def _mended(self, rows: pa.StringArray) -> tuple[pa.StringArray, pa.StringArray | None]:
         """The rows with reserved names escaped and placeholders left out, and the `_unchanged` of each."""
         starts = {b'"_', *(value.lstrip(b"[")[:2] for value in self._placeholders)}
 
         def may_need_mending(data: Bytes) -> Mask:
-            found: Mask = (data[:-1] == ord('"')) & np.logical_or.reduce([data[1:] == it[1] for it in starts])
+            found: Mask = (data[:-1] == ord('"')) & reduce(or_, (data[1:] == it[1] for it in starts))
             return found
 
         if not len(find(np.frombuffer(joined_bytes(rows), np.uint8), may_need_mending, overlap=1)):

@@ -160,7 +160,7 @@ class Wal2json(Envelope[_Message]):
     ) -> None:
         """Declare the columns as they come to light. `numbers` gives each change's layout."""
         columns: dict[str, str] = self.origin.memo.setdefault("columns", {}).setdefault(table, {})
-        found_key = self._key_of(table, changes, [layouts[number] for number in np.unique(numbers)])
+        found_key = self._key_of(table, changes, [layouts[number] for number in set(numbers.tolist())])
         starts = np.flatnonzero(np.diff(numbers, prepend=-1))
         unsent: dict[int, bytes | None] = {}  # by layout, since the columns last changed
         lists = []
