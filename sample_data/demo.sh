@@ -129,5 +129,15 @@ step "Five weeks of visits to the shop's site, in which Oslo drifts up and Berli
     'rtdw-trend site --cursor alerts --format chart' \
     'rtdw-trend site --cursor alerts | wc -l'
 
+echo 'Welcome back to {{ city }}: you have {{ orders }} orders with us.' > hello.txt
+step "The cache keeps answers as files: a greeting for each customer, in time or else a default, and a report." \
+    "rtdw-cache add hello 'select any_value(city) as city, count(*) as orders from orders where customer_id = \$id' --template hello.txt --default 'Welcome!'" \
+    "rtdw-cache add sales 'select city, status, sum(total) as sales from static.orders group by all' --format html" \
+    'rtdw-cache run' \
+    'rtdw-cache get hello id=7' \
+    'rtdw-cache get hello id=99999 --guaranteed 200ms 2>&1' \
+    'rtdw-cache list --format table' \
+    'ls warehouse/cache/sales'
+
 # Steps for further commands go above this line.
 printf '\n# To go on by yourself:\nexport PATH=%q:$PATH RTDW_WAREHOUSE=%q\n' "$(dirname "$(command -v rtdw)")" "$PWD/warehouse"

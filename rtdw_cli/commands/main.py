@@ -23,6 +23,7 @@ COMMANDS = (
     "tail",
     "status",
     "agg",
+    "mart",
     "watch",
     "trend",
     "dispatch",

@@ -5,7 +5,7 @@ import io
 import os
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from duckdb import DuckDBPyRelation
@@ -24,27 +24,32 @@ def write_ndjson(result: DuckDBPyRelation, descriptor: int) -> None:
 
 def write_csv(result: DuckDBPyRelation, descriptor: int, exact: bool = False) -> None:
     """Unless `exact`, text that looks like a formula is marked as text."""
-    header = io.StringIO()
-    csv.writer(header, lineterminator="\n").writerow(
-        result.columns if exact else map(spelling.heading_for_spreadsheet, result.columns)
-    )
     values = result.project(
         ", ".join(spelled(result, spelling.as_text if exact else spelling.for_spreadsheet))
     )
-    with _path_to(descriptor, first=header.getvalue().encode()) as path:
+    with _path_to(descriptor, first=csv_header(result.columns, exact).encode()) as path:
         values.write_csv(path, header=False, use_tmp_file=False)
 
 
 def write_parquet(result: DuckDBPyRelation, descriptor: int) -> None:
-    def exactly(value: str, type_: DuckDBPyType) -> str:
-        # DuckDB would write a 128-bit integer, as a sum is, as a double, and cut an interval to milliseconds.
-        cast = {"hugeint": "DECIMAL(38,0)", "uhugeint": "DECIMAL(38,0)", "interval": "VARCHAR"}.get(type_.id)
-        return f"CAST({value} AS {cast})" if cast else value
-
-    named = zip(spelled(result, exactly), distinct_names(result.columns), strict=True)
+    named = zip(spelled(result, for_parquet), distinct_names(result.columns), strict=True)
     values = result.project(", ".join(f"{value} AS {identifier(name)}" for value, name in named))
     with _path_to(descriptor) as path:
         values.write_parquet(path, use_tmp_file=False)
+
+
+def csv_header(columns: Iterable[str], exact: bool = False) -> str:
+    header = io.StringIO()
+    csv.writer(header, lineterminator="\n").writerow(
+        columns if exact else map(spelling.heading_for_spreadsheet, columns)
+    )
+    return header.getvalue()
+
+
+def for_parquet(value: str, type_: DuckDBPyType) -> str:
+    """DuckDB would write a 128-bit integer, as a sum is, as a double, and cut an interval to milliseconds."""
+    cast = {"hugeint": "DECIMAL(38,0)", "uhugeint": "DECIMAL(38,0)", "interval": "VARCHAR"}.get(type_.id)
+    return f"CAST({value} AS {cast})" if cast else value
 
 
 def headings(result: DuckDBPyRelation) -> list[str]:

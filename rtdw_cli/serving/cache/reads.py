@@ -1,0 +1,38 @@
+"""What a query's answer depends on, from its text. Where that is unclear, it depends on everything."""
+
+import re
+
+from sqlglot import exp
+
+from rtdw_cli.incremental.core.syntax import Node
+from rtdw_cli.serving.cache.definition import Reads
+
+_TEXT_AND_REMARKS = re.compile(r"""--[^\n]*|/\*.*?\*/|'[^']*'|("[^"]*")""", re.DOTALL)
+_DAY = re.compile(r"\bcurrent_date\b|\btoday\s*\(")
+_UNSEEN = re.compile(
+    r"""\b(now|ago|age|random|uuid(v\d)?|gen_random_uuid|getenv|transaction_timestamp|get_current_\w+)"?\s*\(
+    | \b(current_(local)?time(stamp)?|localtime(stamp)?|tablesample|using\s+sample)\b""",
+    re.VERBOSE,
+)
+_PURE_SOURCES = ("range", "generate_series", "unnest", "json_each", "json_tree", "repeat")
+_LISTINGS = ("information_schema", "pg_catalog")
+_FILE = re.compile(r"/|\.(csv|tsv|json|jsonl|ndjson|parquet|gz|zst|db|duckdb)$")
+
+
+def reads_of(sql: str, tree: Node | None) -> Reads:
+    words = _TEXT_AND_REMARKS.sub(lambda found: found[1] or " ", sql).lower()
+    day, unseen = bool(_DAY.search(words)), bool(_UNSEEN.search(words))
+    if tree is None:
+        return Reads([], True, day, True)
+    tables, opaque = set(), False
+    for table in tree.find_all(exp.Table):
+        schema, name = table.db.lower(), table.name.lower()
+        if not isinstance(table.this, exp.Identifier):
+            opaque |= table.this.name.lower() not in _PURE_SOURCES
+            continue
+        tables.add((schema, name))
+        opaque |= schema in _LISTINGS
+        unseen |= bool(_FILE.search(name))
+        if f"{schema}.{name}".lstrip(".").startswith("agg."):  # which of its buckets are open is the clock's
+            unseen |= name.endswith("_to_date") or "is_open" in words
+    return Reads(sorted(map(list, tables)), opaque or "rtdw_seq" in words, day, unseen or opaque)
