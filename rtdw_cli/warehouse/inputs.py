@@ -36,6 +36,7 @@ def load_inputs(
         for path in paths:
             source = Input(path, report)
             decoder, blocks = open_decoder(Origin(source, table or source.stem, reader, formats))
+            loader.is_feed = decoder.is_feed
             events = _uncut(decoder, blocks) if replacing else decoder.events(blocks)
             checked = _checked(events, folder, is_saved=source.is_file)
             at_once = paths != [STDIN] or decoder.is_document

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtdw_cli.errors import BadData
+from rtdw_cli.sql.casting import in_own_type
 from rtdw_cli.sql.quoting import union
 from rtdw_cli.stream import types
 from rtdw_cli.stream.arrays import mask, whole
@@ -75,15 +76,22 @@ def fill_unchanged(era: Era, part: File, required: bool) -> str:
     return f"(SELECT {', '.join(fields)}, _deleted FROM {changes} JOIN donors USING (_ord){joins})"
 
 
-def match_bag_deletes(era: Era, part: File) -> str:
-    """The part's log rows, with each delete aimed at the oldest equal row still there, or left out."""
+def match_bag_deletes(era: Era, part: File, by_meaning: bool = False) -> str:
+    """The part's log rows, with each delete aimed at the oldest equal row still there, or left out.
+
+    JSON and lists are equal if they are spelled alike or, `by_meaning`, if they hold the same.
+    """
     changes = era.scan([part], REALTIME)
-    aliases = [column.alias for column in era.table.live_columns]
+    compared = ", ".join(
+        f"{_meaning(column) if by_meaning else column.alias} AS {column.alias}"
+        for column in era.table.live_columns
+    )
     everything = union([f"SELECT *, false AS _deleted FROM {era.present()}", f"FROM {changes}"])
+    everything = f"(SELECT {compared}, _seq, _ord, _ts, _deleted FROM {everything})"
     return f"""(
         WITH wanted AS MATERIALIZED (
             SELECT *, row_number() OVER () AS value
-            FROM (SELECT DISTINCT {", ".join(aliases)} FROM {changes} WHERE _deleted)
+            FROM (SELECT DISTINCT {compared} FROM {changes} WHERE _deleted)
         ), balances AS (
             SELECT value, _seq, _ord, _ts, _deleted,
                 sum(if(_deleted, -1, 1)) OVER (PARTITION BY value ORDER BY _ord) AS balance
@@ -102,6 +110,18 @@ def match_bag_deletes(era: Era, part: File) -> str:
         FROM turns AS deletes JOIN turns AS inserts USING (value, turn)
         WHERE deletes._deleted AND NOT inserts._deleted
     )"""
+
+
+def has_many_spellings(era: Era) -> bool:
+    return any(_meaning(column) != column.alias for column in era.table.live_columns)
+
+
+def _meaning(column: StoredColumn) -> str:
+    if column.type == "json":
+        return f"coalesce(TRY(json_normalize({column.alias})), {column.alias})"
+    return (
+        f"{in_own_type(column.alias, column.type)}::VARCHAR" if types.is_nested(column.type) else column.alias
+    )
 
 
 def differences(
@@ -128,7 +148,7 @@ def differences(
 def fits(eras: Sequence[Era], column: StoredColumn, type_: str) -> bool:
     """Whether all that the column has held survives the trip to another type and back."""
     held, value = types.stored_as(column.type), column.alias
-    there = f"CAST({value}::JSON AS {type_})" if types.is_nested(type_) else converted(value, held, type_)
+    there = in_own_type(value, type_) if types.is_nested(type_) else converted(value, held, type_)
     back = value if types.stored_as(type_) == types.TEXT else converted(there, type_, held)
     lost = f"{value} IS NOT NULL AND (TRY({there}) IS NULL OR TRY({back}) IS DISTINCT FROM {value})"
     scans = (era.scan([file], DELTA) for era in eras for file in era.files)
