@@ -7,6 +7,7 @@ from typing import Any
 from duckdb.sqltypes import DuckDBPyType
 
 from rtdw_cli.sql.quoting import literal
+from rtdw_cli.stream import types
 
 _FORMULA = r"^(?:[\t\r]|\s*[=+@-])"
 _NEGATIVE_NUMBER = r"-\d+(?:\.\d+)?"
@@ -79,6 +80,13 @@ def json_object(members: list[tuple[str, str]]) -> str:
         for place, (name, value) in enumerate(members)
     ]
     return "concat(" + ", ".join(["'{'", *pieces, "'}'"]) + ")"
+
+
+def as_stored(value: str, type_: DuckDBPyType, name: str) -> str:
+    """As the warehouse's files hold it. `name` is the type's canonical one."""
+    if types.is_nested(name):
+        return as_text(value, type_)
+    return f"CAST({value} AS VARCHAR)" if types.stored_as(name) == types.TEXT else value
 
 
 def for_spreadsheet(value: str, type_: DuckDBPyType) -> str:

@@ -79,10 +79,9 @@ class Changes:
 
     def _as_stored(self, name: str, type_: str) -> str:
         value = identifier(name)
-        if types.is_nested(type_):
-            return spelling.as_text(value, self._connection.sqltype(type_))
-        is_text = types.stored_as(type_) == types.TEXT or type_ == "uuid"
-        return f"CAST({value} AS VARCHAR)" if is_text else value
+        if type_ == "uuid":
+            return f"CAST({value} AS VARCHAR)"
+        return spelling.as_stored(value, self._connection.sqltype(type_), type_)
 
     def _take_lines(self, count: int) -> Indices:
         self._lines += count

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from rtdw_cli.errors import Failure, UsageError
+from rtdw_cli.sql.quoting import identifier
 from rtdw_cli.warehouse.catalog import Catalog
 
 KIND = "mart"
@@ -26,8 +27,24 @@ class Definition(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
             raise UsageError(
-                f"{self.name!r} can't name a mart.", "Use a letter, then up to 49 letters, digits and underscores."
+                f"{self.name!r} can't name a mart.",
+                "Use a letter, then up to 49 letters, digits and underscores.",
             )
+
+    @property
+    def order(self) -> str:
+        """Its ORDER BY clause, if any. A partition's rows lie together."""
+        terms = [
+            *map(identifier, self.partition),
+            *(f"{identifier(name)} {way}" for name, way in self.sorting),
+        ]
+        return f"ORDER BY {', '.join(terms)}" if terms else ""
+
+    @property
+    def sorting(self) -> list[tuple[str, str]]:
+        """Each column, and ASC or DESC."""
+        found = (re.fullmatch(r"(?is)(.*?)(?:\s+(asc|desc))?", term) for term in self.sort)
+        return [(each[1], (each[2] or "asc").upper()) for each in found if each]
 
     @property
     def table(self) -> str:
@@ -40,12 +57,14 @@ class Reading(msgspec.Struct, frozen=True):
     tables: tuple[str, ...] = ()  # as in `Recipe.reads`
     is_volatile: bool = False
     folder: str | None = None  # that relative paths start from, if it reads files
-    copy_of: str | None = None  # the one table, if the SQL does no more than choose its columns
+    # If the SQL does no more than choose one table's rows and columns: the columns that it names anew.
+    copy_renames: tuple[str, ...] | None = None
 
 
 class Built(msgspec.Struct, frozen=True):
     definition: Definition  # that it was built from
     seq: int  # that its rows are exact at
+    version: int  # the `_seq` of the commit that last changed them
     rows: int
     inputs: dict[str, str]  # by table, all but its rows that the result depends on
     at: float  # when its rows last changed, in Unix seconds
@@ -56,7 +75,7 @@ class Mart(msgspec.Struct, frozen=True):
     reading: Reading = Reading()
     targets: tuple[str, ...] = ()  # absolute, and with no password
     built: Built | None = None
-    delivered: dict[str, int] = {}  # by target, the `_seq` that it was last brought to
+    delivered: dict[str, int] = {}  # by target, the version that it was last given
 
     @property
     def name(self) -> str:

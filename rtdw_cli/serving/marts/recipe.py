@@ -1,13 +1,13 @@
 """How a mart's rows are computed. Storing them is no business of a recipe."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from rtdw_cli.errors import Failure
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.warehouse.changes import ChangeLog
-from rtdw_cli.warehouse.records import Table
+from rtdw_cli.warehouse.records import Frozen, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
 
 
@@ -35,6 +35,9 @@ class Inputs:
     # rebuild, and when the definition, an input's columns or key, or a mart that it reads has changed.
     since: int | None = None
     previous: str | None = None  # the mart's rows so far, as a relation, even when `since` is None
+    # As `since`, but also set when tables have only changed their columns, or lost history from before it.
+    unbroken_since: int | None = None
+    frozen: Mapping[str, Frozen] = field(default_factory=dict)
 
     @property
     def seq(self) -> int:
