@@ -38,7 +38,7 @@ def report(status: Status, problems: Sequence[str]) -> RenderableType:
         for table in status.tables
     ]
     parts: list[RenderableType] = [_title(status), _summary(status)]
-    for section in (_sources(status), _Section(headings, rows), _cursors(status)):
+    for section in (_sources(status), _snapshots(status), _Section(headings, rows), _cursors(status)):
         if section.rows:
             parts += ["", _grid(section, len(section.rows))]
     return Group(*parts, *([""] if problems else []), *(Text(printable(each), "red") for each in problems))
@@ -50,6 +50,7 @@ def screen(status: Status, problems: Sequence[str], rates: Rates, width: int, he
     tables = sorted(status.tables, key=lambda table: -sum(rates.changes[table.name]))
     sections = [
         _sources(status)._replace(readings=[rates.lags[source.name] for source in status.sources]),
+        _snapshots(status),
         _Section(
             ["table", "real-time", "size", "static", "size", "changes/s"],
             [
@@ -119,6 +120,20 @@ def _sources(status: Status) -> _Section:
         for source in status.sources
     ]
     return _Section(["source", "lag", "heartbeat", "log held", "clock"], rows)
+
+
+def _snapshots(status: Status) -> _Section:
+    rows = [
+        [
+            source.name,
+            str(len(source.snapshot_tables or ())),
+            short_count(source.snapshot_rows),
+            _ago(status, source.snapshot_saved_at),
+        ]
+        for source in status.sources
+        if source.snapshot_rows is not None
+    ]
+    return _Section(["snapshot of", "tables begun", "rows so far", "saved"], rows)
 
 
 def _cursors(status: Status) -> _Section:

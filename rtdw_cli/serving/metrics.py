@@ -17,6 +17,7 @@ _HELP = {
     "source_heartbeat_timestamp_seconds": "When a source's last commit or heartbeat was stored.",
     "source_held_bytes": "Log that a source keeps for rtdw.",
     "source_held_rows": "Changes that a source keeps for rtdw.",
+    "source_snapshot_rows": "Rows saved of a source's unfinished snapshot.",
     "table_changes_total": "Changes ever stored.",
     "table_rows": "Rows stored in a partition.",
     "table_bytes": "Bytes stored in a partition.",
@@ -67,6 +68,7 @@ def _samples(status: Status, problems: int) -> Iterator[tuple[str, dict[str, str
         yield "source_heartbeat_timestamp_seconds", labels, source.heartbeat_at
         yield "source_held_bytes", labels, source.held_bytes
         yield "source_held_rows", labels, source.held_rows
+        yield "source_snapshot_rows", labels, source.snapshot_rows
     for table in status.tables:
         yield "table_changes_total", {"table": table.name}, table.changes
         for partition in ("realtime", "static", "history"):

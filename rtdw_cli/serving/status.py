@@ -6,9 +6,20 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from rtdw_cli.warehouse import holds
 from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.records import BASE, CLOSED, DELTA, REALTIME, REJECTS, Segment, SourceRecord, Table
+from rtdw_cli.warehouse.records import (
+    BASE,
+    CLOSED,
+    DELTA,
+    HELD,
+    REALTIME,
+    REJECTS,
+    Segment,
+    SourceRecord,
+    Table,
+)
 
 _PARTITIONS = {"realtime": (REALTIME,), "static": (BASE, DELTA), "history": (CLOSED,)}
 
@@ -31,6 +42,9 @@ class SourceStatus(NamedTuple):
     held_bytes: int | None  # of its log, kept for us
     held_rows: int | None
     gauges: dict[str, float]  # whatever else it reports
+    snapshot_rows: int | None = None  # saved, of an unfinished snapshot
+    snapshot_tables: tuple[str, ...] | None = None  # that it has begun
+    snapshot_saved_at: float | None = None
 
 
 class TableStatus(NamedTuple):
@@ -76,7 +90,8 @@ class Monitor:
             seq, sweep = catalog.seq, catalog.entry("sweep", "last") or {}
             tables = {name: table for name in catalog.labels() if (table := catalog.table(name))}
             sizes = [_table_status(table, catalog.segments(table.id)) for table in tables.values()]
-            sources = [catalog.source(name) for name in catalog.entries("source")]
+            names = catalog.entries("source") | catalog.entries(HELD)
+            sources = [(catalog.source(name), holds.unfinished(catalog, name)) for name in names]
             cursors = Cursor.all(catalog)
         now = time.time()
         # An aggregate's own commit does not put its cursor behind.
@@ -93,8 +108,8 @@ class Monitor:
                 sweep.get("at"),
             ),
             [
-                _source_status(source, now)
-                for source in sources
+                _source_status(source, snapshot, now)
+                for source, snapshot in sources
                 if not self._sources or source.name in self._sources
             ],
             sorted(size for name, size in zip(tables, sizes, strict=True) if name != REJECTS),
@@ -131,7 +146,7 @@ def _table_status(table: Table, segments: list[Segment]) -> TableStatus:
     return TableStatus(table.label, table.owner, table.last_seq, table.changes, **sizes)
 
 
-def _source_status(source: SourceRecord, now: float) -> SourceStatus:
+def _source_status(source: SourceRecord, snapshot: holds.Unfinished | None, now: float) -> SourceStatus:
     gauges = dict(source.gauges)
     held_bytes, held_rows = (
         int(gauges.pop(name)) if name in gauges else None for name in ("held_bytes", "held_rows")
@@ -144,7 +159,10 @@ def _source_status(source: SourceRecord, now: float) -> SourceStatus:
             source.stored_at if sent is None else min(sent - gauges.get("clock_offset", 0), source.stored_at)
         )
         lag = round(max(now - newest, 0), 3)
-    return SourceStatus(source.name, source.position, lag, source.stored_at, held_bytes, held_rows, gauges)
+    saved = (snapshot.rows, tuple(snapshot.shapes), snapshot.kept_at) if snapshot else (None, None, None)
+    return SourceStatus(
+        source.name, source.position, lag, source.stored_at, held_bytes, held_rows, gauges, *saved
+    )
 
 
 def _seconds(text: str | None) -> float | None:

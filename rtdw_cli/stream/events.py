@@ -34,6 +34,8 @@ class Open(Control, tag="open"):
     afresh: bool = msgspec.field(name="_afresh", default=False)
     # Its capture runs until it is stopped, so the end of this stream is not the source's present.
     follows: bool = msgspec.field(name="_follows", default=False)
+    # The hold that its first transaction builds on, so that a loader can tell if the resume line is lost.
+    resumes: str | None = msgspec.field(name="_resumes", default=None)
 
 
 class Commit(Control, tag="commit"):

@@ -4,8 +4,10 @@ A hold is a `Pending` on disk: second names for its files, and a catalog entry t
 has them, so no reader can see them. The source's next commit drops the entry, whether it resumed or not.
 """
 
+import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -13,6 +15,7 @@ from rtdw_cli.durable import sync
 from rtdw_cli.errors import TryAgain
 from rtdw_cli.stream.events import Hold, Resume
 from rtdw_cli.stream.shape import Shape
+from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.pending import Part, Pending, PendingTable, Replacement
 from rtdw_cli.warehouse.records import HELD
@@ -47,6 +50,28 @@ class _Entry(msgspec.Struct):
     tables: dict[str, _Table]
     first_ord: int | None
     next_ord: int
+    kept_at: float | None = None
+
+
+class Unfinished(NamedTuple):
+    """What a source's hold has."""
+
+    shapes: dict[str, Shape]  # by table
+    rows: int
+    kept_at: float | None  # in Unix seconds
+
+
+def unfinished(catalog: Catalog, source: str) -> Unfinished | None:
+    if not (entry := _stored(catalog, source)):
+        return None
+    parts = [
+        (name, part)
+        for name, table in entry.tables.items()
+        for step in table.steps
+        for part in ([step] if isinstance(step, _Part) else step.parts)
+    ]
+    shapes = {name: part.shape for name, part in parts}
+    return Unfinished(shapes, sum(part.rows for _, part in parts), entry.kept_at)
 
 
 def keep(warehouse: Warehouse, line: Hold, pending: Pending, check: Callable[[], None]) -> None:
@@ -57,7 +82,8 @@ def keep(warehouse: Warehouse, line: Hold, pending: Pending, check: Callable[[],
     for path in new:
         sync(path)
     tables = {name: _describe(table) for name, table in pending.tables.items()}
-    entry = _Entry(line, list(map(_held_name, paths)), tables, pending.first_ord, pending.next_ord)
+    files = list(map(_held_name, paths))
+    entry = _Entry(line, files, tables, pending.first_ord, pending.next_ord, time.time())
     with warehouse.catalog.transaction():
         check()
         for path in new:
@@ -68,8 +94,7 @@ def keep(warehouse: Warehouse, line: Hold, pending: Pending, check: Callable[[],
 
 def restore(warehouse: Warehouse, line: Resume) -> Pending:
     """The changes that a hold kept, ready for the rest of their transaction."""
-    stored = warehouse.catalog.entry(HELD, line.source)
-    entry = msgspec.convert(stored, _Entry) if stored else None
+    entry = _stored(warehouse.catalog, line.source)
     if entry is None or entry.line.id != line.id:
         raise TryAgain(
             f"this stream resumes a snapshot of {line.source} from a point that the warehouse is not at.",
@@ -84,6 +109,11 @@ def restore(warehouse: Warehouse, line: Resume) -> Pending:
         raise _start_over(warehouse, line, "in a file that is now missing") from None
     pending.first_ord, pending.next_ord, pending.is_resumed = entry.first_ord, entry.next_ord, True
     return pending
+
+
+def _stored(catalog: Catalog, source: str) -> _Entry | None:
+    stored = catalog.entry(HELD, source)
+    return msgspec.convert(stored, _Entry) if stored else None
 
 
 def _start_over(warehouse: Warehouse, line: Resume, how: str) -> TryAgain:

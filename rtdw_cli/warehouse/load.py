@@ -36,6 +36,10 @@ class Outcome:
     first_rejects: list[Reject] = field(default_factory=list)
     unused_types: list[str] = field(default_factory=list)  # the columns of --type that no table has
 
+    def note_rejects(self, rejects: list[Reject]) -> None:
+        self.rejected += len(rejects)
+        self.first_rejects += rejects[: _SHOWN_REJECTS - len(self.first_rejects)]
+
 
 class Loader:
     def __init__(
@@ -47,6 +51,7 @@ class Loader:
     ) -> None:
         """`on_reject` hears of the first few bad lines, once they are safely kept."""
         self.outcome = Outcome()
+        self.is_feed = False  # the input has no open line, but mirrors a database
         self._on_reject = on_reject
         self._warehouse = warehouse
         self._prefix = prefix
@@ -60,6 +65,9 @@ class Loader:
         self._start_afresh()
 
     def known(self, name: str) -> Shape | None:
+        held = self.pending.tables.get(self._prefix + name) if self.pending.is_resumed else None
+        if held and held.parts:
+            return held.parts[-1].shape
         table = self._warehouse.catalog.table(self._prefix + name)
         return table.shape if table else None
 
@@ -137,6 +145,7 @@ class Loader:
             self._hold_or_resume(marked(event, self._prefix))
             return
         name = self._prefix + (event.table or "")
+        self._sources.note_unclaimed(name)
         source = self._sources.database_of(name)
         if isinstance(event, Declared):
             self._clear_if_replacing(name)
@@ -165,17 +174,21 @@ class Loader:
     def _hold_or_resume(self, line: Hold | Resume) -> None:
         if line.source not in self._sources.open:
             raise BadData(f"a hold or resume of {line.source} follows no open line of that source.")
+        source = self._sources.open[line.source]
         if isinstance(line, Hold):
+            source.check_resumed()
+            self._sources.claim(line.source, self.pending)
             holds.keep(self._warehouse, line, self.pending, lambda: self._sources.check_unmoved(line.source))
             self._holders.add(line.source)
             return
         if self.pending.tables:
             raise BadData(f"a resume of {line.source} comes inside a transaction, which was not stored.")
         self.pending, self._has_loose_changes = holds.restore(self._warehouse, line), True
-        self._sources.open[line.source].raise_times(np.array([self.pending.last_ts]))
-        held_lines = self.pending.next_ord // 2
-        self._line_shift += held_lines
-        self._last_line += held_lines
+        source.awaits_resume = False
+        source.raise_times(np.array([self.pending.last_ts]))
+        ahead = max(self.pending.next_ord // 2 - self._last_line, 0)  # new lines must follow the held ones
+        self._line_shift += ahead
+        self._last_line += ahead
 
     def _take_batch(self, batch: Batch) -> None:
         batch = self._in_our_terms(batch)
@@ -244,7 +257,7 @@ class Loader:
         for turn in turns:
             has_changes[turn] = True
         seqs = self._seqs + np.cumsum(has_changes) - has_changes
-        self._sources.note_writers(batch)
+        self._sources.note_writers(batch, self.pending)
         times = self._sources.times(all_rows, self.pending.began)
         for rows, turn, ts in zip(all_rows, turns, times, strict=True):
             self._clear_if_replacing(rows.table)
@@ -253,11 +266,7 @@ class Loader:
         self._seqs, self._has_loose_changes = int(seqs[-1]), bool(has_changes[-1])
         self._has_commit_line = had_commit_line or bool(batch.commits)
         self._counted.changes += sum(map(len, batch.rows))
-        self._counted.rejected += len(batch.rejects)
-        self._counted.first_rejects += [
-            batch.rejects[line] for line in sorted(batch.rejects)[:_SHOWN_REJECTS]
-        ]
-        del self._counted.first_rejects[_SHOWN_REJECTS:]
+        self._counted.note_rejects([batch.rejects[line] for line in sorted(batch.rejects)])
 
     def _truncate(self, name: str, line: Truncate, source: OpenSource | None) -> None:
         ts = self.pending.began
@@ -304,7 +313,9 @@ class Loader:
         if pending.is_resumed:
             pending.date_as_one()
         released = {name for name, source in self._sources.open.items() if source.is_moved} & self._holders
-        self._folder.committed(self._committer.commit(pending, seqs, lambda seq: self._sources.store()))
+        on_strays = counted.note_rejects if self._sources.open or self.is_feed else None
+        tables = self._committer.commit(pending, seqs, lambda seq: self._sources.store(), on_strays)
+        self._folder.committed(tables)
         if released:
             self._holders -= released
             self._warehouse.collect_garbage()

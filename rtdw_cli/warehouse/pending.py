@@ -230,7 +230,7 @@ class Pending:
         self.finish_parts()
         ts = self.last_ts
         for table in self.tables.values():
-            if (replacement := table.replacement) and replacement.is_resumed:
+            if (replacement := table.replacement) and replacement.is_resumed and replacement.ts != ts:
                 table.last_ts = replacement.ts = ts
                 for part in replacement.parts:
                     part.restamp(ts, self._new_file)

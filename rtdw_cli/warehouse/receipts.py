@@ -8,9 +8,17 @@ from typing import Any, Self
 import msgspec
 
 from rtdw_cli.errors import UsageError
+from rtdw_cli.stream.events import Hold
+from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.records import HELD
 
 PREFIX = "rtdw1."
+
+
+def held_line(catalog: Catalog, source: str) -> Hold | None:
+    entry = catalog.entry(HELD, source)
+    return msgspec.convert(entry["line"], Hold) if entry else None
 
 
 class Receipt(msgspec.Struct, array_like=True, frozen=True):
@@ -20,11 +28,14 @@ class Receipt(msgspec.Struct, array_like=True, frozen=True):
     warehouse_id: str | None
     host: str
     folder: str
+    held: Hold | None = None
 
     @classmethod
     def of(cls, warehouse: Warehouse, source: str) -> Self:
-        stored, folder = warehouse.catalog.source(source), str(warehouse.folder.resolve())
-        return cls(source, stored.position, stored.state, warehouse.catalog.id, socket.gethostname(), folder)
+        catalog, folder = warehouse.catalog, str(warehouse.folder.resolve())
+        with catalog.transaction(writing=False):
+            stored, held = catalog.source(source), held_line(catalog, source)
+        return cls(source, stored.position, stored.state, catalog.id, socket.gethostname(), folder, held)
 
     @classmethod
     def parse(cls, word: str) -> Self:

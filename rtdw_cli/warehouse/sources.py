@@ -12,6 +12,7 @@ from rtdw_cli.errors import BadData, Failure, TryAgain
 from rtdw_cli.stream.arrays import Indices
 from rtdw_cli.stream.events import Batch, Commit, Open, Rows
 from rtdw_cli.warehouse.catalog import Catalog
+from rtdw_cli.warehouse.pending import Pending
 from rtdw_cli.warehouse.records import HELD, REJECTS, SourceRecord
 
 
@@ -21,10 +22,20 @@ class OpenSource:
     expected: str | None  # the stored position, if no one else has moved it
     record: SourceRecord  # as the next commit will store it
     is_moved: bool = False
+    awaits_resume: bool = False
 
     @property
     def name(self) -> str:
         return self.line.source
+
+    def check_resumed(self) -> None:
+        """Without the rows that were held, the rest of a snapshot would pass for all of it."""
+        if self.awaits_resume:
+            raise BadData(
+                f"the stream of {self.name} goes on with a snapshot, but its resume line is missing; "
+                "nothing of it was stored.",
+                "A filter must pass the hold and resume lines on. Mend it, and run the pipeline again.",
+            )
 
     def raise_times(self, times: Indices) -> Indices:
         """The times of its next rows, raised wherever they would run backwards."""
@@ -41,6 +52,7 @@ class Sources:
         self.open: dict[str, OpenSource] = {}
         self.latest: OpenSource | None = None
         self._writers: dict[str, OpenSource] = {}  # by table, where several sources share the stream
+        self._unclaimed: set[str] = set()  # the tables of a transaction whose source is yet to show
 
     def begin(self, line: Open, prefix: str) -> None:
         with self._catalog.transaction():
@@ -52,7 +64,9 @@ class Sources:
             record = record._replace(prefix=prefix)
             if line.token:
                 self._catalog.save_source(record._replace(token=line.token))
-        self.latest = self.open[line.source] = source = OpenSource(line, after, record)
+        source = OpenSource(line, after, record, awaits_resume=line.resumes is not None)
+        self.latest = self.open[line.source] = source
+        self._unclaimed = set()
         self._writers |= {table: source for table, old in self._writers.items() if old.name == source.name}
 
     def reach(self, commits: list[Commit]) -> None:
@@ -67,6 +81,7 @@ class Sources:
                 )
         for name, commit in {commit.source: commit for commit in commits}.items():
             source = self.open[name]
+            source.check_resumed()
             source.record = source.record._replace(position=commit.position, source_ts=commit.ts)
             source.is_moved = True
 
@@ -76,18 +91,40 @@ class Sources:
         source = self.open.get(batch.commits[turn].source) if turn < len(batch.commits) else self.latest
         return source is None or not source.line.files
 
-    def note_writers(self, batch: Batch) -> None:
+    def note_writers(self, batch: Batch, pending: Pending) -> None:
         if len(self.open) < 2:
             return
+        if batch.commits:
+            self.claim(batch.commits[0].source, pending)
         names = np.array([commit.source for commit in batch.commits])
         for rows in batch.rows:
             turns = np.searchsorted(batch.commit_lines, rows.lines)
-            for source in map(self.open.__getitem__, np.unique(names[turns[turns < len(names)]])):
-                if not source.line.files and self._writers.setdefault(rows.table, source) is not source:
-                    raise Failure(
-                        f"both {self._writers[rows.table].name} and {source.name} write {rows.table}.",
-                        "Load each with its own --prefix, or rename one's tables on the way.",
-                    )
+            for name in np.unique(names[turns[turns < len(names)]]):
+                self._note_writer(rows.table, self.open[name])
+            if turns[-1] == len(names):
+                self.note_unclaimed(rows.table)
+
+    def note_unclaimed(self, table: str) -> None:
+        if len(self.open) > 1:
+            self._unclaimed.add(table)
+
+    def claim(self, name: str, pending: Pending) -> None:
+        """A commit or a hold has told whose the lines before it were."""
+        tables, self._unclaimed = self._unclaimed, set()
+        for table in tables:
+            self._note_writer(table, self.open[name])
+            if (source := self.database_of(table)) is self.open[name] and table in pending.tables:
+                changes = pending.tables[table]
+                changes.source = changes.source or name
+                if source and changes.last_ts is not None:
+                    source.raise_times(np.array([changes.last_ts]))
+
+    def _note_writer(self, table: str, source: OpenSource) -> None:
+        if not source.line.files and self._writers.setdefault(table, source) is not source:
+            raise Failure(
+                f"both {self._writers[table].name} and {source.name} write {table}.",
+                "Load each with its own --prefix, or rename one's tables on the way.",
+            )
 
     def database_of(self, table: str) -> OpenSource | None:
         """The database that the table's changes come from, if they are known to come from one."""
