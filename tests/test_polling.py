@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.holds import cut, held_files, is_visible
 from tests.postgres.conftest import Pipeline
 from tests.test_verify import databases  # noqa: F401
 from tests.toolkit import parse
@@ -62,6 +63,39 @@ def test_a_column_finds_late_commits_and_sends_nothing_twice(rtdw, db):
     Pipeline(rtdw, db).assert_equal("cities", "visits", "(SELECT id, total FROM orders) AS o")
     versions = "SELECT (SELECT count(*) FROM history.orders), (SELECT count(*) FROM history.cities)"
     assert rtdw.rows(versions) == [(7, 2)]
+
+
+def add_items(db):
+    db.execute(
+        "CREATE TABLE items (name varchar(9), n int, updated_at timestamp NULL, PRIMARY KEY (name, n))"
+    )
+    rows = (f"('{'aBc'[n % 3]}''', {n}, '2020-01-{1 + n % 28:02} 10:00:00')" for n in range(5000))
+    db.execute(f"INSERT INTO items VALUES {', '.join(rows)}")
+
+
+def test_a_first_poll_that_is_cut_off_resumes(rtdw, db):
+    add_items(db)
+    cut(rtdw, db.reader, "--poll updated_at")
+    db.execute(
+        "UPDATE items SET updated_at = '2021-01-01' WHERE n % 100 = 0", "DELETE FROM cities WHERE id = 1"
+    )
+    cut(rtdw, db.reader, "--poll updated_at")
+    assert not is_visible(rtdw, "items")
+    assert poll(rtdw, db, "updated_at").count(("items", None)) < 1600
+    query = "SELECT name, n, extract(year FROM updated_at) FROM items ORDER BY n"
+    assert rtdw.rows(query) == list(map(tuple, db.rows(query)))
+    Pipeline(rtdw, db).assert_equal("cities", "visits")
+    assert not held_files(rtdw)
+
+
+def test_an_extract_resumes_only_while_its_rows_stand(rtdw, db):
+    add_items(db)
+    cut(rtdw, db.reader, "--poll")
+    db.execute("DELETE FROM items WHERE n = 3")
+    cut(rtdw, db.reader, "--poll")
+    db.execute("DELETE FROM items WHERE name = 'c''' AND n = 4997")
+    assert 0 < poll(rtdw, db, "").count(("items", None)) < 3500
+    Pipeline(rtdw, db).assert_equal("(SELECT name, n FROM items) AS i")
 
 
 @only_on("mariadb")

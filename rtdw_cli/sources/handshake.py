@@ -12,7 +12,8 @@ from rtdw_cli.sources.remote import Remote
 from rtdw_cli.stream.events import Hold, Open
 from rtdw_cli.stream.shape import Column
 from rtdw_cli.warehouse.catalog import Catalog
-from rtdw_cli.warehouse.records import HELD, SourceRecord
+from rtdw_cli.warehouse.receipts import held_line
+from rtdw_cli.warehouse.records import SourceRecord
 
 _POLL_SECONDS = 0.01
 
@@ -63,9 +64,10 @@ class Handshake:
 
     def held(self) -> Hold | None:
         """The last hold since that commit: how far an unfinished snapshot came."""
+        if self._remote:
+            return self._remote.receipt.held
         catalog = self._connect()
-        entry = catalog.entry(HELD, self.source) if catalog else None
-        return msgspec.convert(entry["line"], Hold) if entry else None
+        return held_line(catalog, self.source) if catalog else None
 
     def stored_columns(self, table: str) -> dict[str, Column]:
         catalog = self._connect()

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -49,9 +50,13 @@ class Holder:
             pause(self._writer, _POLL_SECONDS)
         return None
 
-    def resume(self, held: Hold) -> None:
-        self._resync = held.state.get("resync")
-        self._writer.control(Resume(held.source, held.id))
+    def open(self, after: str | None, held: Hold | None = None) -> None:
+        """Begin the stream, with the rows that a hold has kept or else with none."""
+        line = self._handshake.open_line(after)
+        self._writer.control(msgspec.structs.replace(line, resumes=held.id if held else None))
+        if held:
+            self._resync = held.state.get("resync")
+            self._writer.control(Resume(held.source, held.id))
 
     def abandon(self) -> None:
         self._id = None

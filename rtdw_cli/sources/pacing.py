@@ -39,12 +39,15 @@ class Pace:
         step = max(self._max_rate // _PIECES_A_SECOND if self._max_rate else rows, 1)
         for start in range(0, rows, step):
             count = min(step, rows - start)
-            if self._max_rate:
-                # Time that was lost to a slow server or reader is not made up in a burst.
-                self._piece_at = max(self._piece_at + count / self._max_rate, time.monotonic())
-                self._pause(max(self._piece_at - time.monotonic(), 0))
+            self.wait(count)
             self._sent += max(count, size * count // rows // _ROW_BYTES)
             yield slice(start, start + count)
+
+    def wait(self, rows: int) -> None:
+        """Until the rate allows for so many more. Time lost to a slow server or reader earns no burst."""
+        if self._max_rate:
+            self._piece_at = max(self._piece_at + rows / self._max_rate, time.monotonic())
+            self._pause(max(self._piece_at - time.monotonic(), 0))
 
     def calls_for_hold(self) -> bool:
         """True once a stretch. Each hold ends a file in the warehouse, so the stretches grow."""

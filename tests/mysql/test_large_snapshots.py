@@ -35,6 +35,32 @@ def test_a_key_of_several_kinds_with_writes_between_the_runs(pipeline, db, rtdw)
     assert not held_files(rtdw)
 
 
+def test_a_key_of_the_other_kinds(pipeline, db, rtdw):
+    """Each part sorts otherwise as text, and every part decides the order of some rows."""
+    own = ("uuid", "concat(lpad(n % 2, 8, 0), '-0000-1000-8000-', lpad(1 - n % 2, 12, 0))")
+    parts = {
+        "a": ("enum('z', 'it''s', 'a')", "1 + n % 3"),
+        "b": own if "MariaDB" in db.value("SELECT version()") else ("bit(4)", "9 + n % 2"),
+        "c": ("decimal(30,20)", "9.00000000000000000001 + n % 5"),
+        "d": ("time(2)", "sec_to_time(n % 7 / 4)"),
+        "e": ("year", "2000 + n % 2"),
+        "f": ("float", "n / 7"),
+    }
+    columns = ", ".join(f"{name} {type_}" for name, (type_, _) in parts.items())
+    db.execute(
+        f"CREATE TABLE items ({columns}, id int, amount int, PRIMARY KEY ({', '.join(parts)}))",
+        f"INSERT INTO items SELECT {', '.join(it for _, it in parts.values())}, n, 1 FROM {numbers(ROWS)}",
+    )
+    cut(rtdw, db.url)
+    db.execute("UPDATE items SET amount = id", "DELETE FROM items WHERE id % 100 = 1")
+    last = pipeline.sync()
+    assert not last.truncated
+    counts = Counter(line["_op"] for line in last.lines)
+    assert counts["update"] > 1000 and counts["update"] + counts["insert"] - counts["delete"] == ROWS - 50
+    query = "SELECT a, id, amount FROM items"
+    assert Counter(rtdw.rows(query)) == Counter(db.rows(query))
+
+
 @only_on("mariadb")
 def test_a_table_that_is_migrated_or_renamed_meanwhile_starts_again(pipeline, db, rtdw):
     db.execute("CREATE TABLE items (id int PRIMARY KEY)", f"INSERT INTO items SELECT n FROM {numbers(ROWS)}")

@@ -132,6 +132,18 @@ def test_a_follower_resumes_after_a_lost_connection(pipeline, db, rtdw):
     assert (rtdw.folder / "stream.ndjson").read_text().count('"truncate","_table":"items"') == 1
 
 
+def test_from_another_host(pipeline, db, rtdw):
+    db.execute(SHOP)
+    rtdw.load([])
+    elsewhere = f'{db.url} -w nowhere --after "$(rtdw-status --position {db.name})"'
+    cut(rtdw, elsewhere)
+    db.execute(WRITES)
+    rtdw.shell(f"rtdw-capture {elsewhere} | tee stream | rtdw-load")
+    assert '"truncate","_table":"items"' not in (rtdw.folder / "stream").read_text()
+    pipeline.assert_equal(*TABLES)
+    assert len(db.traces()) == 2
+
+
 def test_looking_and_small_snapshots_have_no_holds(pipeline, db, rtdw):
     db.execute(SHOP)
     looked = parse(rtdw.shell(f"rtdw-capture {db.url} --max-rate 2000 | head -n 2500", status=None).stdout)

@@ -2,18 +2,16 @@
 
 import time
 
-import msgspec
-
 from rtdw_cli.sources.clock import clock_offset
 from rtdw_cli.sources.mysql.dump import Gap
 from rtdw_cli.sources.mysql.log import Log
-from rtdw_cli.sources.mysql.output import Output
 from rtdw_cli.sources.mysql.position import Place, State, present_place
 from rtdw_cli.sources.mysql.relay import Relay
 from rtdw_cli.sources.mysql.server import Connection, Server
 from rtdw_cli.sources.mysql.snapshot import Snapshot, open_snapshot
 from rtdw_cli.sources.mysql.tables import Table
 from rtdw_cli.sources.mysql.tracker import Tracker
+from rtdw_cli.sources.output import Output
 from rtdw_cli.sources.pacing import Copying, Pace
 from rtdw_cli.sources.source import CaptureOptions
 
@@ -29,7 +27,7 @@ class Follower:
         db: Connection,
         log: Log,
         tracker: Tracker,
-        output: Output,
+        output: Output[State],
         options: CaptureOptions,
     ) -> None:
         self._server, self._db, self._log = server, db, log
@@ -85,7 +83,7 @@ class Follower:
 
     def _hold(self, *begun: Table) -> None:
         state = self._state(self._tracker.tables | {table.name: table for table in begun})
-        self._output.holder.hold(str(self._log.position), msgspec.to_builtins(state))
+        self._output.hold(self._log.position, state)
 
     def _state(self, tables: dict[str, Table]) -> State:
         return State(self._tracker.database, repr(self._options.selection), dict(tables))

@@ -20,9 +20,9 @@ _LENGTH_BYTES = np.array([0] * 0xFC + [2, 3, 8, 0])  # that follow a value's fir
 _PATIENCE_SECONDS = 60
 
 
-def select_query(table: Table) -> str:
+def select_query(table: Table, *extra: str) -> str:
     """The SELECT of all its rows, to which a WHERE or an ORDER BY may be added."""
-    return f"SELECT {', '.join(map(_expression, table.columns))} FROM {table.sql_name}"
+    return f"SELECT {', '.join([*map(expression, table.columns), *extra])} FROM {table.sql_name}"
 
 
 def select(db: Connection, query: str, pause: Pause) -> Iterator[list[pa.StringArray]]:
@@ -50,7 +50,7 @@ def inserts(table: Table, texts: list[pa.StringArray], tx: int, microseconds: in
     return Rows(table.name, table.shape, values, np.full(count, INSERT), np.arange(count), txs, times)
 
 
-def _expression(column: Column) -> str:
+def expression(column: Column) -> str:
     name = quoted(column.name)
     if column.type in types.FLOATS:  # or the server would print too few digits
         return f"{name} * 1e0"

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from rtdw_cli.errors import TryAgain
 from rtdw_cli.sources.mysql.columns import Outgrown
-from rtdw_cli.sources.mysql.copied import can_resume, copied_up_to, not_copied
+from rtdw_cli.sources.mysql.copied import can_resume, copied_up_to, in_key_order, not_copied
 from rtdw_cli.sources.mysql.gtids import parse_gtids
 from rtdw_cli.sources.mysql.packets import Pause
 from rtdw_cli.sources.mysql.position import Place, status_query
 from rtdw_cli.sources.mysql.selecting import inserts, select, select_query
-from rtdw_cli.sources.mysql.server import Connection, Row, Server, code_of, quoted
+from rtdw_cli.sources.mysql.server import Connection, Row, Server, code_of
 from rtdw_cli.sources.mysql.tables import Table
 from rtdw_cli.sources.pacing import Copying
 from rtdw_cli.stream.events import Truncate
@@ -63,12 +63,12 @@ class Snapshot:
         writer.control(table.schema)
         query, is_ordered = select_query(table), can_resume(table)  # InnoDB stores rows in that order anyway
         if table.copied:
-            query += f" WHERE {not_copied(table)}"
+            query += f" WHERE {not_copied(table, table.copied)}"
             table, estimate = replace(table, copied=()), 0
         else:
             writer.control(Truncate(table.name, self.place.rank, instant(self.microseconds)))
         if is_ordered:
-            query += f" ORDER BY {', '.join(f'{table.sql_name}.{quoted(name)}' for name in table.key)}"
+            query += f" {in_key_order(table)}"
         count, fitted = 0, table
         for texts in select(self.db, query, pause):
             for piece in pace.pieces(len(texts[0]), sum(text.nbytes for text in texts)):

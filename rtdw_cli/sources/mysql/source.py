@@ -11,20 +11,18 @@ from rtdw_cli.sources.holding import DISCARDED
 from rtdw_cli.sources.mysql.dump import Gap, creation_time
 from rtdw_cli.sources.mysql.follower import Follower
 from rtdw_cli.sources.mysql.log import Log
-from rtdw_cli.sources.mysql.output import Output, stored_progress
 from rtdw_cli.sources.mysql.position import Position, State, server_identity
 from rtdw_cli.sources.mysql.requirements import resumed, server_problems
 from rtdw_cli.sources.mysql.server import Connection, Disconnected, Server, explained
 from rtdw_cli.sources.mysql.snapshot import open_snapshot
 from rtdw_cli.sources.mysql.survey import Survey
 from rtdw_cli.sources.mysql.tracker import Tracker
+from rtdw_cli.sources.output import Output, stored_progress
 from rtdw_cli.sources.problems import refuse
 from rtdw_cli.sources.selection import matching_tables
 from rtdw_cli.sources.source import CaptureOptions, Problem
 from rtdw_cli.stream.events import Hold
 from rtdw_cli.stream.writer import Writer
-
-_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.1, 5.0
 
 
 class MysqlSource:
@@ -35,26 +33,18 @@ class MysqlSource:
         )
 
     def capture(self, writer: Writer) -> None:
-        output = Output(writer, self._handshake, self._server.database, self._options)
-        seconds = _FIRST_RETRY_SECONDS
-        while True:
-            opens = output.opens
-            try:
-                with explained(), self._server.connect() as db:
-                    self._run(db, output)
-                return
-            except Disconnected as error:
-                if not (self._options.follow and output.opens):
-                    raise
-                if output.opens > opens:
-                    seconds = _FIRST_RETRY_SECONDS
-                    self._options.warn(f"{error} Connecting again.")
-            output.pause(seconds)
-            seconds = min(2 * seconds, _LAST_RETRY_SECONDS)
+        kind = f"mysql {self._server.database}"
+        output = Output(writer, self._handshake, self._options, kind, self._progress())
+
+        def connect_and_run() -> None:
+            with explained(), self._server.connect() as db:
+                self._run(db, output)
+
+        output.keep_connected(connect_and_run, Disconnected)
 
     def check(self) -> list[Problem]:
         with explained(), self._server.connect() as db:
-            position, _ = stored_progress(self._handshake, self._server.database)
+            position, _ = self._progress()
             problems = server_problems(self._server, db, _wait)
             try:
                 if position and not problems and self._options.resync != ():
@@ -71,7 +61,12 @@ class MysqlSource:
     def drop(self) -> None:
         """Capture puts nothing in the server, which keeps its log by its own rules."""
 
-    def _run(self, db: Connection, output: Output) -> None:
+    def _progress(self) -> tuple[str | None, State | None]:
+        name = self._server.database
+        what = f"the MySQL database {name}"
+        return stored_progress(self._handshake, State, what, lambda state: state.database == name)
+
+    def _run(self, db: Connection, output: Output[State]) -> None:
         refuse(server_problems(self._server, db, output.pause))
         if (held := output.holder.held()) and self._finish_snapshot(db, output, held):
             return
@@ -92,15 +87,14 @@ class MysqlSource:
                     follower.send(snapshot)
             self._go_on(follower, tracker)
 
-    def _finish_snapshot(self, db: Connection, output: Output, held: Hold) -> bool:
+    def _finish_snapshot(self, db: Connection, output: Output[State], held: Hold) -> bool:
         """Go on from a hold. If that can't be done, nothing of it has been seen, so it may be abandoned."""
         commits = output.commits
         tracker = Tracker(db, self._server.database, self._options, msgspec.convert(held.state, State).tables)
         try:
             with self._server.connect() as link:
                 position = resumed(self._server, db, Position.parse(held.position), output.pause)
-                follower = self._open(db, link, position, tracker, output)
-                output.holder.resume(held)
+                follower = self._open(db, link, position, tracker, output, held)
                 tracker.warn_of(tracker.survey.obstacles)
                 self._go_on(follower, tracker)
         except Gap:
@@ -116,7 +110,7 @@ class MysqlSource:
         refuse(tracker.survey.obstacles)
 
     def _tracker(
-        self, db: Connection, output: Output, state: State | None, resync: tuple[str, ...]
+        self, db: Connection, output: Output[State], state: State | None, resync: tuple[str, ...]
     ) -> Tracker:
         """The stored tables, less those that must start afresh."""
         stored = output.state.tables if output.state else {}
@@ -136,11 +130,17 @@ class MysqlSource:
         return tracker
 
     def _open(
-        self, db: Connection, link: Connection, position: Position, tracker: Tracker, output: Output
+        self,
+        db: Connection,
+        link: Connection,
+        position: Position,
+        tracker: Tracker,
+        output: Output[State],
+        held: Hold | None = None,
     ) -> Follower:
         log = Log(link, position, output.pause)
         log.await_start()
-        output.open()
+        output.open(held)
         return Follower(self._server, db, log, tracker, output, self._options)
 
 

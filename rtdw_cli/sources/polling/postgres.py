@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 
 import pyarrow as pa
 from msgspec.structs import replace
 
-from rtdw_cli.sources.polling.view import Pause, Reading, View
+from rtdw_cli.sources.polling.view import Block, Key, Pause, Reading, View
 from rtdw_cli.sources.postgres.catalog import Relation
 from rtdw_cli.sources.postgres.columns import Outgrown, spell
 from rtdw_cli.sources.postgres.copying import Texts, copy_out
 from rtdw_cli.sources.postgres.server import Connection, Server, explained, value
 from rtdw_cli.sources.postgres.snapshot import Snapshot, is_intact
-from rtdw_cli.sources.postgres.survey import Survey, quoted
-from rtdw_cli.sources.postgres.tables import Table
+from rtdw_cli.sources.postgres.survey import Survey, compare_key, quoted
+from rtdw_cli.sources.postgres.tables import Copied, Table
 from rtdw_cli.sources.selection import Selection
 from rtdw_cli.sources.source import Problem
 from rtdw_cli.stream.events import Schema
@@ -26,6 +26,7 @@ _OPEN_SECONDS = """
     WHERE datname = current_database() AND backend_type = 'client backend'
 """
 _MIGRATION_SECONDS = 0.1
+_CHECKSUM = ""  # a name that no column can have
 
 
 class Database:
@@ -50,7 +51,9 @@ class Database:
                     break
                 db.execute("ROLLBACK")
                 pause(_MIGRATION_SECONDS, ())
-            readings: dict[str, Reading] = {table.name: _Reading(db, table, pause) for table in tables}
+            readings: dict[str, Reading] = {
+                table.name: _Reading(db, table, survey.key_casts(table), pause) for table in tables
+            }
             yield View(snapshot.microseconds, readings, list(survey.obstacles.values()), open_seconds)
 
 
@@ -63,10 +66,13 @@ class _Survey(Survey):
 
 
 class _Reading:
-    def __init__(self, db: Connection, table: Table, pause: Pause) -> None:
-        self._db, self._table, self._pause = db, table, pause
+    def __init__(self, db: Connection, table: Table, casts: dict[str, str], pause: Pause) -> None:
+        self._db, self._table, self._casts, self._pause = db, table, casts, pause
+        self._names = [each.name for each in table.selected]
+        self._listed = ", ".join(map(quoted, self._names))
+        self._checksum = f"hashtextextended(ROW({self._listed})::text, 0)"
         # A rewrite, or TRUNCATE, gives it a new file.
-        self.definition = repr((table.oid, table.columns, table.key, table.references, table.storage))
+        self.definition = repr((table.oid, table.columns, casts, table.references, table.storage))
         self.columns = {column.name: column.type for column in table.selected}
 
     @property
@@ -78,12 +84,24 @@ class _Reading:
             if (type_ := types.get(escape(column.name), column.type)) != column.type:
                 self._table = self._table.widen(column.name, type_)
 
-    def blocks(self, column: str | None, since: datetime | None) -> Iterator[pa.Table]:
-        names = [each.name for each in self._table.selected]
-        query = f"SELECT {', '.join(map(quoted, names))} FROM {self._table.sql_target}"
+    def blocks(self, column: str | None, since: datetime | None, upto: Key = ()) -> Iterator[pa.Table]:
+        query = f"SELECT {self._listed} {self._rows('<=', upto)}"
         if column and since:
-            query += f" WHERE {quoted(column)} >= '{since}' OR {quoted(column)} IS NULL"
-        return map(self._spelled, copy_out(self._db, query, names, self._pause))  # type: ignore[arg-type]
+            query += f" AND ({quoted(column)} >= '{since}' OR {quoted(column)} IS NULL)"
+        return map(self._spelled, self._copy(query, self._names))
+
+    def extract(self, after: Key) -> Iterator[Block]:
+        query = f"SELECT {self._listed}, {self._checksum} {self._rows('>', after)}"
+        if self._table.key:
+            self._db.execute(
+                "SET LOCAL enable_sort = off"
+            )  # a sort would copy the table to the server's disk
+            query += f" ORDER BY {', '.join(map(quoted, self._table.key))}"
+        for texts in self._copy(query, [*self._names, _CHECKSUM]):
+            yield Block(self._spelled(texts), texts[_CHECKSUM].cast(pa.int64()), partial(self._key, texts))
+
+    def checksum(self, upto: Key) -> int:
+        return int(value(self._db, f"SELECT coalesce(sum({self._checksum}), 0) {self._rows('<=', upto)}"))
 
     def newest(self, column: str) -> datetime | None:
         name = quoted(column)
@@ -92,6 +110,16 @@ class _Reading:
         )
         newest: datetime | None = value(self._db, f"{query} AND now()::{self.columns[column]}")
         return newest
+
+    def _rows(self, operator: str, key: Key) -> str:
+        condition = compare_key(operator, Copied(self._casts, key)) if key else "true"
+        return f"FROM {self._table.sql_target} WHERE {condition}"
+
+    def _copy(self, query: str, names: list[str]) -> Iterator[Texts]:
+        return copy_out(self._db, query, names, self._pause)  # type: ignore[arg-type]
+
+    def _key(self, texts: Texts, row: int) -> Key:
+        return tuple(texts[name][row].as_py() for name in self._table.key)
 
     def _spelled(self, texts: Texts) -> pa.Table:
         while True:

@@ -10,6 +10,7 @@ import msgspec
 from rtdw_cli.errors import Failure, TryAgain, UsageError
 from rtdw_cli.sources.clock import clock_offset
 from rtdw_cli.sources.handshake import Handshake
+from rtdw_cli.sources.holding import DISCARDED, Holder
 from rtdw_cli.sources.pacing import Pace
 from rtdw_cli.sources.polling.sender import Mark, Sender
 from rtdw_cli.sources.polling.view import Database, View
@@ -43,11 +44,14 @@ class PollingSource:
         self._obstacles: list[Problem] = []
 
     def capture(self, writer: Writer) -> None:
+        holder = Holder(writer, self._handshake, self._options, f"poll {self._database.name}")
         while True:
             next_at, asked_at = time.monotonic() + self._polling.every.total_seconds(), time.time()
             try:
                 with self._database.view(self._options.selection, partial(pause, writer)) as view:
-                    self._poll(view, writer, {"clock_offset": clock_offset(asked_at, view.microseconds)})
+                    self._poll(
+                        view, writer, holder, {"clock_offset": clock_offset(asked_at, view.microseconds)}
+                    )
             except TryAgain as error:
                 if not (self._options.follow and self._has_polled):
                     raise
@@ -66,30 +70,49 @@ class PollingSource:
     def drop(self) -> None:
         """Polling puts nothing in the source."""
 
-    def _poll(self, view: View, writer: Writer, gauges: dict[str, float]) -> None:
+    def _poll(self, view: View, writer: Writer, holder: Holder, gauges: dict[str, float]) -> None:
         columns = self._columns(view)
-        marks = dict(self._state.marks)
-        if not self._has_polled and (resync := self._options.resync) is not None:
-            for name in matching_tables("--resync", resync or "*", view.tables):
-                marks.pop(name, None)
+        marks = dict(self._state.marks) if self._is_open else self._open(view, holder)
         for problem in view.obstacles if self._options.follow else ():
             if problem not in self._obstacles:
                 self._options.warn(f"{problem.message} It is left out for now.", problem.remedy)
         self._obstacles = view.obstacles
-        if not self._is_open:
-            writer.control(self._handshake.open_line(self._position))
-            self._is_open = True
         overlap = self._polling.overlap + timedelta(seconds=view.open_seconds)
         # The position must differ from every earlier one, even if the server's clock is set back.
         now = max(view.microseconds, int(self._position or 0) + 1)
         pace = Pace(self._options.max_rate, lambda seconds: pause(writer, seconds))
-        for name, table in view.tables.items():
-            sender = Sender(writer, table, now, self._options.report, pace)
+
+        def hold(name: str, mark: Mark) -> None:
+            holder.hold(str(now), msgspec.to_builtins(State(self._database.name, marks | {name: mark})))
+
+        for name in view.tables:
+            sender = Sender(writer, view.tables[name], now, self._options.report, pace, partial(hold, name))
             marks[name] = sender.poll(marks.get(name), columns.get(name), overlap)
-        state = State(self._database.name, {name: marks[name] for name in view.tables})
+            if pace.calls_for_hold():
+                hold(name, marks[name])
+        kept = {name: msgspec.structs.replace(marks[name], checksum=None) for name in view.tables}
+        state = State(self._database.name, kept)
         changed = None if self._has_polled and state == self._state else msgspec.to_builtins(state)
         writer.control(Commit(self._handshake.source, str(now), instant(now), changed, gauges))
         self._position, self._state, self._has_polled = str(now), state, True
+        holder.committed()
+
+    def _open(self, view: View, holder: Holder) -> dict[str, Mark]:
+        """Begin the stream. Returns the marks to go on from: those of a hold, if it can be resumed."""
+        held = holder.held()
+        marks = msgspec.convert(held.state, State).marks if held else {}
+        if any(mark.copied and name not in view.tables for name, mark in marks.items()):
+            self._options.warn(DISCARDED)
+            held = None
+        if not held:
+            holder.abandon()
+            marks = dict(self._state.marks)
+            if not self._has_polled and (resync := self._options.resync) is not None:
+                for name in matching_tables("--resync", resync or "*", view.tables):
+                    marks.pop(name, None)
+        holder.open(self._position, held)
+        self._is_open = True
+        return marks
 
     def _columns(self, view: View) -> dict[str, str]:
         """The column that each table is polled by: the first one named that it has."""

@@ -12,6 +12,15 @@ from rtdw_cli.sources.source import Problem
 from rtdw_cli.stream.events import Schema
 
 Pause = Callable[[float, Sequence[int]], None]
+Key = tuple[str, ...]  # in the database's own terms; an empty one sets no bound
+
+
+class Block(NamedTuple):
+    """Rows of an extract."""
+
+    values: pa.Table
+    checksums: pa.Array  # the server's, of each row, as 64-bit integers
+    key_at: Callable[[int], Key]  # a row's, or an empty one if the extract can't go on from there
 
 
 class Reading(Protocol):
@@ -32,8 +41,14 @@ class Reading(Protocol):
     def widen(self, types: Mapping[str, str]) -> None:
         """Take on the types of an earlier `schema` of the same definition."""
 
-    def blocks(self, column: str | None, since: datetime | None) -> Iterator[pa.Table]:
+    def blocks(self, column: str | None, since: datetime | None, upto: Key = ()) -> Iterator[pa.Table]:
         """The rows whose column is null or no earlier than `since`, or all rows. It may widen `schema`."""
+
+    def extract(self, after: Key) -> Iterator[Block]:
+        """All rows past a key, in the key's order. It may widen `schema`."""
+
+    def checksum(self, upto: Key) -> int:
+        """The sum of the checksums that `extract` would give, for which no row leaves the server."""
 
     def newest(self, column: str) -> datetime | None:
         """The column's highest value that is not in the future."""

@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from rtdw_cli.sources.event_tables import EventTables, Moment, check_free, failed_event
 from rtdw_cli.sources.handshake import Handshake
+from rtdw_cli.sources.output import Output
 from rtdw_cli.sources.postgres import columns, triggers
 from rtdw_cli.sources.postgres.catalog import read_catalog
-from rtdw_cli.sources.postgres.output import Output
 from rtdw_cli.sources.postgres.pgoutput import Message
 from rtdw_cli.sources.postgres.position import State
 from rtdw_cli.sources.postgres.server import Connection, value
@@ -54,7 +54,12 @@ _Heading = tuple[str, tuple[str, ...], tuple[int, ...]]  # an event, its columns
 
 class Events:
     def __init__(
-        self, db: Connection, tracker: Tracker, output: Output, options: CaptureOptions, state: State | None
+        self,
+        db: Connection,
+        tracker: Tracker,
+        output: Output[State],
+        options: CaptureOptions,
+        state: State | None,
     ) -> None:
         self._db, self._tracker, self._options = db, tracker, options
         self.tables = EventTables(state.events if state else {}, output.handshake, output.writer)

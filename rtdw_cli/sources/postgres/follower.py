@@ -5,13 +5,13 @@ import time
 from msgspec.structs import replace
 
 from rtdw_cli.sources.clock import clock_offset
+from rtdw_cli.sources.output import Output
 from rtdw_cli.sources.postgres import pgoutput
 from rtdw_cli.sources.postgres.events import Events
 from rtdw_cli.sources.postgres.generated import Generator
 from rtdw_cli.sources.postgres.log import Log
-from rtdw_cli.sources.postgres.output import Output
 from rtdw_cli.sources.postgres.pgoutput import Messages
-from rtdw_cli.sources.postgres.position import State, parse_lsn
+from rtdw_cli.sources.postgres.position import State, parse_lsn, stored_lsn
 from rtdw_cli.sources.postgres.relay import Relay
 from rtdw_cli.sources.postgres.server import Connection, Server
 from rtdw_cli.sources.postgres.slots import find_slot, temporary_name
@@ -36,7 +36,7 @@ class Follower:
         log: Log,
         slot: str,
         tracker: Tracker,
-        output: Output,
+        output: Output[State],
         state: State,
         events: Events,
     ) -> None:
@@ -118,7 +118,7 @@ class Follower:
     def _hold(self, tables: dict[int, Table]) -> None:
         if self._state.slot:
             so_far = replace(self._state, tables=tables, events=self._events.tables.known)
-            self._output.holder.hold(str(self._log.position), so_far.encode())
+            self._output.hold(self._log.position, so_far)
 
     def _chores(self) -> None:
         now = time.monotonic()
@@ -153,7 +153,7 @@ class Follower:
 
     def _release(self) -> None:
         """Let go of the log that the warehouse has, or, if the slot is temporary, all that has been read."""
-        safe = self._output.stored_lsn() if self._state.slot else self._log.position.lsn
+        safe = stored_lsn(self._output.handshake) if self._state.slot else self._log.position.lsn
         self._released = max(self._released, safe)
         self._log.release(self._released)
 

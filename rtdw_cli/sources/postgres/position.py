@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from rtdw_cli.sources.handshake import Handshake
 from rtdw_cli.sources.postgres.server import Connection
 from rtdw_cli.sources.postgres.tables import Table
 
@@ -52,16 +53,19 @@ class Position(NamedTuple):
         return cls(parse_lsn(lsn), Witness(parse_lsn(last[0]), int(last[1])) if last else None)
 
 
+def stored_lsn(handshake: Handshake) -> int:
+    if handshake.held():  # then the stored position may be another slot's, or another server's
+        return 0
+    position = handshake.stored().position
+    return Position.parse(position).lsn if position else 0
+
+
 class State(msgspec.Struct, frozen=True):
     publication: str
     slot: str | None  # None if no loader was listening: the slot went with the run that made it
     selection: str
     tables: dict[int, Table]
     events: dict[str, dict[str, str]] = {}  # the events' tables: their columns and types
-
-    def encode(self) -> dict[str, Any]:
-        encoded: dict[str, Any] = msgspec.to_builtins(self, str_keys=True)
-        return encoded
 
     @classmethod
     def decode(cls, stored: dict[str, Any]) -> "State":

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from rtdw_cli.errors import Failure
 from rtdw_cli.sources.handshake import Handshake
 from rtdw_cli.sources.holding import DISCARDED
+from rtdw_cli.sources.output import Output, stored_progress
 from rtdw_cli.sources.postgres import slots
 from rtdw_cli.sources.postgres.backlog import open_backlog
 from rtdw_cli.sources.postgres.continuity import Gap, check_history, check_slot, overtaken
 from rtdw_cli.sources.postgres.events import Events, wanted_templates
 from rtdw_cli.sources.postgres.follower import Follower
 from rtdw_cli.sources.postgres.log import Log, open_log
-from rtdw_cli.sources.postgres.output import Output, stored_progress
-from rtdw_cli.sources.postgres.position import Position, State, present_lsn
+from rtdw_cli.sources.postgres.position import Position, State, present_lsn, stored_lsn
 from rtdw_cli.sources.postgres.requirements import server_problems
 from rtdw_cli.sources.postgres.server import Connection, Disconnected, Server, explained
 from rtdw_cli.sources.postgres.snapshot import Snapshot, open_snapshot
@@ -29,8 +29,6 @@ from rtdw_cli.sources.source import CaptureOptions, Problem
 from rtdw_cli.stream.events import Hold
 from rtdw_cli.stream.writer import Writer
 
-_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.1, 5.0
-
 
 class PostgresSource:
     def __init__(self, address: str, options: CaptureOptions) -> None:
@@ -41,26 +39,23 @@ class PostgresSource:
     def capture(self, writer: Writer) -> None:
         with explained(), self._server.connect() as db:
             handshake = self._handshake(db)
-            _, state = stored_progress(handshake)
-            if (
-                state and state.slot
-            ):  # before the position is read, since the slot's last user may yet move it
+            _, state = _progress(handshake)
+            # Before the position is read, since the slot's last user may yet move it.
+            if state and state.slot:
                 slots.released_slot(db, state.slot)
-            output = Output(writer, handshake, self._options)
-            try:
-                with explained():
-                    self._run(db, output)
-                return
-            except Disconnected as error:
-                if not self._options.follow:
-                    raise
-                self._options.warn(f"{error} Connecting again.")
-        self._reconnect_forever(output)
+        output = Output(writer, handshake, self._options, "postgres", _progress(handshake))
+
+        def connect_and_run() -> None:
+            with explained(), self._server.connect() as db:
+                self._run(db, output)
+
+        # The slot is in use until the server notices that our last connection is dead.
+        output.keep_connected(connect_and_run, Disconnected, busy=(slots.InUse,))
 
     def check(self) -> list[Problem]:
         with explained(), self._server.connect() as db:
             handshake = self._handshake(db)
-            position, state = stored_progress(handshake)
+            position, state = _progress(handshake)
             if (held := handshake.held()) and "publication" in held.state:
                 position, state = held.position, State.decode(held.state)
             has_slot = bool(state and state.slot) and self._options.resync != ()
@@ -100,24 +95,7 @@ class PostgresSource:
         survey.verify_selection()
         return [*problems, *survey.obstacles.values()]
 
-    def _reconnect_forever(self, output: Output) -> None:
-        seconds = _FIRST_RETRY_SECONDS
-        while True:
-            output.pause(seconds)
-            seconds = min(2 * seconds, _LAST_RETRY_SECONDS)
-            is_connected = False
-            try:
-                with explained(), self._server.connect() as db:
-                    is_connected = True
-                    self._run(db, output)
-            except Disconnected as error:
-                if is_connected:
-                    seconds = _FIRST_RETRY_SECONDS
-                    self._options.warn(f"{error} Connecting again.")
-            except slots.InUse:
-                pass  # the server has yet to notice that our last connection is dead
-
-    def _run(self, db: Connection, output: Output) -> None:
+    def _run(self, db: Connection, output: Output[State]) -> None:
         if (held := output.holder.held()) and self._finish_snapshot(db, output, held):
             return
         output.holder.abandon()
@@ -127,7 +105,7 @@ class PostgresSource:
         else:
             self._start(db, output)
 
-    def _finish_snapshot(self, db: Connection, output: Output, held: Hold) -> bool:
+    def _finish_snapshot(self, db: Connection, output: Output[State], held: Hold) -> bool:
         """Go on from a hold. If that can't be done, nothing of it has been seen, so it may be abandoned."""
         commits = output.commits
         try:
@@ -139,7 +117,7 @@ class PostgresSource:
             return False
         return True
 
-    def _start(self, db: Connection, output: Output) -> None:
+    def _start(self, db: Connection, output: Output[State]) -> None:
         """Snapshot every table. The server keeps nothing of it unless a loader is reading."""
         refuse(self._problems(db, None))
         templates = wanted_templates(db, self._options, output.handshake, output.state, is_fresh=True)
@@ -163,7 +141,7 @@ class PostgresSource:
             def hold(lsn: int, tables: dict[int, Table]) -> None:
                 if output.is_loaded():
                     so_far = State(publication, lasting_slot(), self._selection, tables, events.tables.known)
-                    output.holder.hold(str(Position(lsn)), so_far.encode())
+                    output.hold(Position(lsn), so_far)
 
             snapshot = self._snapshot_all(link, temporary, tracker, output, hold)
             state = State(publication, None, self._selection, dict(tracker.tables), events.tables.known)
@@ -186,7 +164,7 @@ class PostgresSource:
         link: Connection,
         slot: str,
         tracker: Tracker,
-        output: Output,
+        output: Output[State],
         hold: Callable[[int, dict[int, Table]], None],
     ) -> Snapshot:
         while True:
@@ -201,7 +179,7 @@ class PostgresSource:
     def _resume(
         self,
         db: Connection,
-        output: Output,
+        output: Output[State],
         position: Position,
         state: State,
         resync: tuple[str, ...],
@@ -219,13 +197,11 @@ class PostgresSource:
                 log = stack.enter_context(open_log(*place, position, output.pause, backlog))
                 check_slot(db, state, position)  # again, now that no one else can move it
             except Gap:
-                if output.stored_lsn() > position.lsn:
+                if stored_lsn(output.handshake) > position.lsn:
                     raise overtaken() from None
                 raise
             if not is_open:
-                output.open()
-            if held:
-                output.holder.resume(held)
+                output.open(held)
             if state.selection != self._selection:
                 output.await_loader()  # only then may tables leave the publication
             state = replace(state, selection=self._selection)
@@ -238,7 +214,9 @@ class PostgresSource:
             follower.catch_up(backlog.end if backlog else present_lsn(db))
         refuse(tracker.obstacles)
 
-    def _tracker(self, db: Connection, output: Output, state: State, resync: tuple[str, ...]) -> Tracker:
+    def _tracker(
+        self, db: Connection, output: Output[State], state: State, resync: tuple[str, ...]
+    ) -> Tracker:
         """The stored tables, less those that must start afresh."""
         tracker = Tracker(db, self._options, state.publication, state.tables, output.is_loaded)
         if resync or state.selection != self._selection:
@@ -254,3 +232,7 @@ class PostgresSource:
                 and table.name not in named
             }
         return tracker
+
+
+def _progress(handshake: Handshake) -> tuple[str | None, State | None]:
+    return stored_progress(handshake, State, "a PostgreSQL database")

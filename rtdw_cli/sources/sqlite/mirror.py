@@ -6,6 +6,7 @@ import pyarrow as pa
 from rtdw_cli.sources.selection import Selection
 from rtdw_cli.sources.sqlite import cells
 from rtdw_cli.sources.sqlite.cells import Cells
+from rtdw_cli.sources.sqlite.copied import Copied
 from rtdw_cli.sources.sqlite.tables import Table
 from rtdw_cli.stream import types
 from rtdw_cli.stream.arrays import arrow_type
@@ -21,7 +22,7 @@ class Remembered(msgspec.Struct):
     digest: str  # of its definition and where it is stored
     types: dict[str, str]  # UNKNOWN until a column has held a value
     keyed: bool
-    copied: int | None = None
+    copied: Copied | None = None
 
 
 class Mirror:
@@ -36,7 +37,7 @@ class Mirror:
         self.reset()
         self.in_step = False  # the warehouse has what the log's next entries build on
         self.needs_snapshot = True
-        self.copied: int | None = None  # the last key that an unfinished snapshot has sent
+        self.copied: Copied | None = None  # the last row that an unfinished snapshot has sent
 
     def reset(self) -> None:
         """Let the next values decide types and key afresh."""

@@ -82,7 +82,10 @@ class Run:
                 raise Failure(*missing_triggers(database, self._survey))
             if self._sent is None:
                 self._warn_of_virtual_tables(view)
-            self._events = Events(database, self._stored_state.events, handshake, writer)
+            state = msgspec.convert(held.state, State) if held else self._stored_state
+            self._events = Events(database, state.events, handshake, writer)
+            # Events are sent after the changes that they come of, so a hold may owe some.
+            self._events_sent = state.events_after or (self._sent.id if self._sent else None)
             if options.templates is not None or not changelog.exists(view):  # then --drop has ended them
                 self._events.configure(view, self._survey, options.templates or {})
                 if self._events.missing_triggers(self._survey) and not options.install_triggers:
@@ -91,9 +94,7 @@ class Run:
             mirrors = self._survey.mirrors
             for name in matching_tables("--resync", options.resync, mirrors) if options.resync else mirrors:
                 mirrors[name].needs_snapshot = True
-        writer.control(handshake.open_line(stored.position))
-        if held:
-            self._holder.resume(held)
+        self._holder.open(stored.position, held)
         self._events.declare()
 
     def catch_up(self) -> None:
@@ -128,7 +129,9 @@ class Run:
         state = msgspec.convert(held.state, State)
         begun = {name for name, table in state.tables.items() if table.copied is not None}
         if not (
-            changelog.holds(view, Position.parse(held.position)) and begun <= self._survey.mirrors.keys()
+            changelog.holds(view, Position.parse(held.position))
+            and begun <= self._survey.mirrors.keys()
+            and (state.events_after is None or changelog.first_id(view) <= state.events_after)
         ):
             self._options.warn(DISCARDED)
             return None
@@ -136,16 +139,23 @@ class Run:
         self._unfinished = begun
         return held
 
+    def _state(self) -> State:
+        return msgspec.structs.replace(self._survey.state(), events=self._events.state())
+
     def _hold(self) -> None:
-        if not self._events.state().templates:  # their events are sent only at the end of a round
-            self._holder.hold(str(self._sent), msgspec.to_builtins(self._survey.state()))
+        state = msgspec.structs.replace(self._state(), events_after=self._events_sent)
+        self._holder.hold(str(self._sent), msgspec.to_builtins(state))
+
+    def _send_events(self) -> None:
+        assert self._sent
+        after, self._events_sent = self._events_sent, self._sent.id
+        stamp = None if after in (None, self._sent.id) else self._stamp_at(self._sent)
+        self._events.send(self._survey, after, self._sent.id, stamp)
 
     def _round(self, heartbeat: bool) -> None:
-        start = self._sent
         while not self._try_round():
             self._repair()
-        assert self._sent
-        self._events.send(self._survey, start.id if start else None, self._sent.id, self._stamp)
+        self._send_events()
         if self._stamp or heartbeat:
             self._commit()
 
@@ -160,6 +170,7 @@ class Run:
         self._send_changes(self._database.reading, end, evicted)
         if not self._unsent_tables():
             return True
+        self._send_events()  # which puts new templates in force, so that a hold has them
         with self._database.frozen() as view:
             if (end := self._end_if_ready(view)) is None:
                 return False
@@ -247,7 +258,7 @@ class Run:
 
     def _commit(self) -> None:
         assert self._sent
-        state = msgspec.structs.replace(self._survey.state(), events=self._events.state())
+        state = self._state()
         for name in sorted(self._stored_state.tables.keys() - state.tables.keys()):
             if self._options.selection.has_table(name):
                 self._options.warn(f"{name} is gone from the source; the warehouse keeps its last rows.")

@@ -16,13 +16,13 @@ from rtdw_cli.sources.pacing import Pace
 from rtdw_cli.sources.source import pause
 from rtdw_cli.sources.sqlite import changelog
 from rtdw_cli.sources.sqlite.changelog import CONFLICT, KINDS, LOG
+from rtdw_cli.sources.sqlite.copied import are_copied, copied_up_to, select_rest
 from rtdw_cli.sources.sqlite.database import quote
 from rtdw_cli.sources.sqlite.fetching import CHUNK_BYTES, Chunk, despite_bad_text
 from rtdw_cli.sources.sqlite.mirror import Mirror
 from rtdw_cli.sources.sqlite.packing import Columns, read_columns
-from rtdw_cli.stream.arrays import INSTANT, Indices, groups
+from rtdw_cli.stream.arrays import INSTANT, Indices, Mask, groups
 from rtdw_cli.stream.events import DELETE, INSERT, UPDATE, Batch, Rows, Schema, Truncate
-from rtdw_cli.stream.shape import escape
 from rtdw_cli.stream.spelling import instant
 from rtdw_cli.stream.writer import Writer
 
@@ -45,6 +45,7 @@ class _Entries(NamedTuple):
     what: int
     ids: Indices
     columns: Columns
+    are_copied: list[Mask]  # for each image, while the table's snapshot is unfinished
 
 
 class Sender:
@@ -93,14 +94,13 @@ class Sender:
                 self._report("changes", start - after, last - after)
 
     def _copy(self, view: sqlite3.Connection, mirror: Mirror, stamp: Stamp, total: int) -> bool:
-        name, done, key = mirror.table.name, 0, _rowid_key(view, mirror)
+        name, done, identity = mirror.table.name, 0, mirror.table.identity
         has_begun = mirror.in_step and mirror.copied is not None
-        query = f"SELECT {', '.join(map(quote, mirror.columns))} FROM {quote(name)}"
-        if key:
-            query += f" WHERE {quote(key)} > {mirror.copied}" * has_begun + f" ORDER BY {quote(key)}"
-        with closing(view.execute(query)) as cursor:
+        names = list(dict.fromkeys([*mirror.columns, *identity]))
+        with closing(select_rest(view, mirror.table, names, mirror.copied if has_begun else None)) as cursor:
             while len(chunk := Chunk(cursor)) or not has_begun:
-                values = mirror.convert(chunk.columns())
+                cells = dict(zip(names, chunk.columns(), strict=True))
+                values = mirror.convert([cells[column] for column in mirror.columns])
                 if has_begun and not mirror.in_step:
                     return False
                 mirror.in_step = True
@@ -113,8 +113,9 @@ class Sender:
                     self._writer.rows(_rows(mirror, values[piece], INSERT, lines, stamp))
                     done += len(lines)
                     self._report(name, done, total)
-                    if key:
-                        mirror.copied = values[escape(key)][piece.stop - 1].as_py()
+                    last = [cells[column].values[piece.stop - 1] for column in identity]
+                    if (copied := copied_up_to(view, last)) is not None:
+                        mirror.copied = copied
                         self.hold_if_due()
         return True
 
@@ -128,11 +129,7 @@ class Sender:
                 self._declare(entries.mirror)
         self._writer.batch(
             Batch(
-                [
-                    part
-                    for each, entries in zip(rows, found, strict=True)
-                    for part in _wanted(entries.mirror, each)
-                ]
+                [part for each, entries in zip(rows, found, strict=True) for part in _wanted(entries, each)]
             )
         )
 
@@ -143,23 +140,11 @@ class Sender:
             self._writer.control(schema)
 
 
-def _rowid_key(view: sqlite3.Connection, mirror: Mirror) -> str | None:
-    """An INTEGER PRIMARY KEY, the one kind of key that needs no index, and holds nothing but integers."""
-    indexed = "SELECT 1 FROM pragma_index_list(?) WHERE origin = 'pk'"
-    if mirror.table.key and not view.execute(indexed, [mirror.table.name]).fetchall():
-        return mirror.table.key[0]
-    return None
-
-
-def _wanted(mirror: Mirror, rows: Rows) -> list[Rows]:
-    if not mirror.in_step:
+def _wanted(entries: _Entries, rows: Rows) -> list[Rows]:
+    if not entries.mirror.in_step:
         return []
-    if mirror.copied is None:
-        return [rows]
-    key = escape(mirror.table.key[0])
-    new = rows.values[key].to_numpy()
-    old = new if rows.before is None else rows.before.field(key).to_numpy()
-    return within_copied(rows, new <= mirror.copied, old <= mirror.copied)
+    masks = entries.are_copied
+    return within_copied(rows, masks[0], masks[-1]) if masks else [rows]
 
 
 def _read_span(
@@ -190,12 +175,14 @@ def _read_span(
         if columns is None or (not budget and found):
             return None
         budget = max(budget - columns.size, 0)
-        found.append(_Entries(mirror, what, own, columns))
+        copied = mirror.copied
+        masks = [] if copied is None else [are_copied(view, mirror.table, copied, it, where) for it in images]
+        found.append(_Entries(mirror, what, own, columns, masks))
     return found
 
 
 def _changed_rows(entries: _Entries, stamp: Stamp) -> Rows:
-    mirror, what, ids, (columns, _) = entries
+    mirror, what, ids, (columns, _), _ = entries
     values = mirror.convert(columns[: len(mirror.columns)])
     before = mirror.convert(columns[len(mirror.columns) :]) if what == UPDATE else None
     return _rows(mirror, values, DELETE if what == CONFLICT else what, ids, stamp, before)

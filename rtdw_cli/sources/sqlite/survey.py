@@ -40,6 +40,7 @@ class State(msgspec.Struct):
     digest: str = ""
     tables: dict[str, Remembered] = {}
     events: EventState = msgspec.field(default_factory=EventState)
+    events_after: int | None = None  # only in a hold: the entry up to which events have been sent
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,9 @@ class Survey:
             if name in state.tables:
                 mirror.resume(state.tables[name])
             mirror.needs_snapshot |= is_unexplained
+            # VACUUM counts as a schema change, and may renumber the rowids that are no key.
+            if mirror.copied is not None and mirror.table.identity != mirror.table.key:
+                mirror.needs_snapshot |= self.version != state.version
 
     def state(self) -> State:
         """A table that still waits for its snapshot is left out, which says just that."""
