@@ -13,7 +13,7 @@ import numpy as np
 
 from rtdw_cli.flow.order.keys import Columns, Key, Keys, parse_keys
 from rtdw_cli.stream.arrays import offsets_of
-from rtdw_cli.stream.events import Commit, Open
+from rtdw_cli.stream.events import Commit, Hold, Open
 from rtdw_cli.stream.routing import Routed, route
 
 MEMORY_BYTES = 16 << 20  # of one group; the rest of it goes to a temporary file
@@ -107,6 +107,13 @@ def cut(block: Block, stops: list[int]) -> Iterator[tuple[Piece, bytes]]:
         start = end
 
 
+class Stage(NamedTuple):
+    """A hold, and how many of its group's pieces come before it."""
+
+    hold: Hold
+    pieces: int
+
+
 @dataclass(slots=True)
 class Group:
     """One or more whole transactions, or a heartbeat; or else an open line that must keep its place."""
@@ -120,6 +127,10 @@ class Group:
     clock_offset: float = 0
     arrived: float = 0
     notes: dict[Any, Any] = field(default_factory=dict)  # what has been worked out about it while it waits
+    resumes: str | None = None  # the hold of an earlier run that it builds on
+    offered: Stage | None = None  # its latest hold, until that is passed on
+    passed: Stage | None = None
+    is_holdable: bool = True  # False once a hold of it has failed to reach the warehouse
     _file: IO[bytes] | None = None
 
     @property

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from rtdw_cli.errors import BadData
-from rtdw_cli.flow.order.groups import MEMORY_BYTES, Block, Group, cut, seconds
+from rtdw_cli.flow.order.groups import MEMORY_BYTES, Block, Group, Stage, cut, seconds
 from rtdw_cli.flow.order.references import References
 from rtdw_cli.stream.blocks import STDIN, Input
-from rtdw_cli.stream.events import Commit, Open, Schema, Truncate
+from rtdw_cli.stream.events import Commit, Hold, Open, Resume, Schema, Truncate
+from rtdw_cli.stream.routing import ControlLine
 
 _GROUP_BYTES = 4 << 10  # what holding a group costs, apart from its lines
 
@@ -42,6 +43,11 @@ class Lane:
     def is_full(self) -> bool:
         """Then it is not read, so its capture waits, and the source keeps the rest."""
         return len(self.groups) > 1 and self._held > MEMORY_BYTES
+
+    @property
+    def head(self) -> Group:
+        """The group that is next, whole or not."""
+        return self.groups[0] if self.groups else self._unfinished
 
     @property
     def follows(self) -> bool:
@@ -88,35 +94,51 @@ class Lane:
 
     def _take(self, block: Block, on_open: Callable[["Lane", Open, bytes], None]) -> None:
         routed = block.routed
-        ends: dict[int, Commit | Open] = dict(zip(routed.commit_lines.tolist(), routed.commits, strict=True))
-        ends |= {place: line for place, line in routed.controls.items() if isinstance(line, Open)}
+        ends: dict[int, Commit | Open | Hold] = dict(
+            zip(routed.commit_lines.tolist(), routed.commits, strict=True)
+        )
+        ends |= {place: line for place, line in routed.controls.items() if isinstance(line, Open | Hold)}
         controls, stops = deque(sorted(routed.controls.items())), sorted(ends)
         for stop, (piece, line) in zip([*stops, len(routed.lines)], cut(block, stops), strict=True):
             end = ends.get(stop)
-            if not self.opens and (isinstance(end, Commit) or block.data[piece.start : piece.stop].strip()):
+            if not self.opens and (
+                isinstance(end, Commit | Hold) or block.data[piece.start : piece.stop].strip()
+            ):
                 raise BadData(
                     f"{self.path}: this is not a source's stream, which begins with an open line.",
                     "Give each input as <(rtdw-capture SOURCE); a plain file is such a SOURCE.",
                 )
             self._unfinished.add(piece)
             while controls and controls[0][0] < stop:
-                control = controls.popleft()[1]
-                if isinstance(control, Schema):
-                    self._references.declare(control)
-                    if not any(each.files for each in self.opens.values()):  # a file may add columns later
-                        self._references.check_columns(control)
-                if isinstance(control, Schema | Truncate) and control.table:
-                    self._unfinished.tables.add(control.table)
+                self._note(controls.popleft()[1])
             if isinstance(end, Commit):
                 self._commit(end, line)
+            elif isinstance(end, Hold):
+                self._hold(end)
             elif end:
-                self._unfinished = Group()  # an open line abandons them
+                self._unfinished = Group(resumes=end.resumes)  # an open line abandons them
                 if end.source in self.opens and self.groups:
                     self._queue(Group(end, line, time=self.watermark))
                 else:
                     on_open(self, end, line)
                     self._clock_offsets.setdefault(end.source, self._references.clock_offset(end.source))
                 self.opens[end.source] = end
+
+    def _note(self, control: ControlLine) -> None:
+        if isinstance(control, Schema):
+            self._references.declare(control)
+            if not any(each.files for each in self.opens.values()):  # a file may add columns later
+                self._references.check_columns(control)
+        if isinstance(control, Schema | Truncate) and control.table:
+            self._unfinished.tables.add(control.table)
+        if isinstance(control, Resume):
+            self._unfinished.tables.update(self._references.declare_held(control.source))
+
+    def _hold(self, hold: Hold) -> None:
+        if hold.source not in self.opens:
+            raise BadData(f"{self.path}: a hold of {hold.source} follows no open line of that source.")
+        self._unfinished.offered = Stage(hold, len(self._unfinished.pieces))
+        self._references.note_writer(self.opens[hold.source], self._unfinished.tables)
 
     def _commit(self, commit: Commit, line: bytes) -> None:
         source, group, self._unfinished = commit.source, self._unfinished, Group()

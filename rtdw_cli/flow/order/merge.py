@@ -10,23 +10,20 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
 from rtdw_cli.amounts import short_time
 from rtdw_cli.errors import TryAgain, UsageError
 from rtdw_cli.flow.order.groups import Group
 from rtdw_cli.flow.order.lanes import Lane
+from rtdw_cli.flow.order.outlet import Outlet
 from rtdw_cli.flow.order.parents import RETRY_SECONDS, Stored
 from rtdw_cli.flow.order.references import Link, Orphans, References
 from rtdw_cli.stream.events import Commit, Open
-from rtdw_cli.stream.writer import Writer
 
 Warn = Callable[[str, str | None], None]
 
 _TICK_SECONDS = 0.05
 _REPEAT_SECONDS = 60
 _DOUBT_SECONDS = 10  # a follower has no end at which to say that a reference matched nothing
-_WRITE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -54,9 +51,7 @@ class Merger:
         self._bell, rope = os.pipe()
         os.set_blocking(rope, False)
         self._lanes = [Lane(path, self._references, rope) for path in paths]
-        self._writer, self._unwritten = Writer(), bytearray()
-        self._latest: Open | None = None
-        self._positions: dict[str, str | None] = {}  # that the output has reached
+        self._outlet = Outlet(stored)
         self._orphaned: dict[Lane, Orphans] = {}
         self._stalled: list[Lane] = []
         self._warned_at: dict[str, float] = {}
@@ -69,7 +64,8 @@ class Merger:
             passed = False
             while self._step():
                 passed = True
-            self._flush()
+            self._pass_holds()
+            self._outlet.flush()
             if any(pulled) or passed:
                 self._busy_at = time.time()
             elif not self._give_way():
@@ -107,6 +103,17 @@ class Merger:
                 return self._pass(lane)
             yielding.append(lane)
         return bool(yielding) and self._pass(yielding[0])
+
+    def _pass_holds(self) -> None:
+        """No one sees what is held, so it keeps no order. But a later run can't check its parents."""
+        for lane in self._lanes:
+            group = lane.head
+            if not (group.offered and group.is_holdable) or self._references.orphans(group):
+                continue
+            others = (other for other in self._lanes if other is not lane)
+            is_unheard = any(other.watermark == -math.inf and not other.has_ended for other in others)
+            if not (is_unheard and self._references.may_gain_parents(group)):
+                self._outlet.hold(group)
 
     def _behind(self, own: Lane, moment: float) -> list[Lane]:
         """The inputs that may yet send something older, and are still waited for."""
@@ -189,7 +196,11 @@ class Merger:
             return False
         for line in (line for lane in self._lanes for line in lane.opens.values()):
             stored = self._stored.source(line.source)
-            if line.token and stored.token == line.token and stored.position != self._positions[line.source]:
+            if (
+                line.token
+                and stored.token == line.token
+                and stored.position != self._outlet.positions[line.source]
+            ):
                 self._busy_at = self._now
         return self._now - self._busy_at > 3 * RETRY_SECONDS
 
@@ -224,10 +235,10 @@ class Merger:
 
     def _wait(self) -> None:
         watched = select.poll()
-        watched.register(self._writer.descriptor, 0)  # errors and hang-ups are reported unasked
+        watched.register(self._outlet.descriptor, 0)  # errors and hang-ups are reported unasked
         watched.register(self._bell, select.POLLIN)
         ready = dict(watched.poll(_TICK_SECONDS * 1000))
-        if self._writer.descriptor in ready:
+        if self._outlet.descriptor in ready:
             raise BrokenPipeError(errno.EPIPE, "the stream's reader has gone")
         if ready:
             os.read(self._bell, 1 << 16)
@@ -237,37 +248,14 @@ class Merger:
             raise UsageError(
                 f"two inputs are named {line.source}.", "Give one another: rtdw-capture --name NAME"
             )
-        self._latest, self._positions[line.source] = line, line.after
-        self._write(text)
+        self._outlet.open(line, text)
 
     def _pass(self, lane: Lane) -> bool:
         group = lane.pop()
+        assert group.end
         if isinstance(group.end, Open):
             self._open(lane, group.end, group.line)
-            return True
-        assert group.end and self._latest
-        own = lane.opens[group.source]
-        # The latest open line tells a reader whether the lines that follow are a database's or a file's.
-        if group.pieces and own.files != self._latest.files:
-            after = self._positions[own.source]
-            self._latest = msgspec.structs.replace(own, after=after, afresh=own.afresh and after == own.after)
-            self._write(msgspec.json.encode(self._latest) + b"\n")
-        for block, start, stop, _ in group.pieces:
-            self._write(memoryview(block.data)[start:stop])
-        self._write(group.line)
-        self._positions[group.source] = group.end.position
-        if group.size > _WRITE_BYTES:
-            self._flush()
-        self._references.note_passed(group)
-        return True
-
-    def _write(self, data: bytes | memoryview) -> None:
-        if len(self._unwritten) + len(data) > _WRITE_BYTES:
-            self._flush()
-            self._writer.write(data)
         else:
-            self._unwritten += data
-
-    def _flush(self) -> None:
-        data, self._unwritten = self._unwritten, bytearray()
-        self._writer.write(data)
+            self._outlet.commit(group, group.end.position)
+            self._references.note_passed(group)
+        return True

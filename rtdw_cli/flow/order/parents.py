@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rtdw_cli.flow.order.keys import SEPARATOR, Columns, Key
+from rtdw_cli.stream.shape import Shape
+from rtdw_cli.warehouse import holds
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.receipts import held_line
 from rtdw_cli.warehouse.records import SourceRecord, Table
 
 if TYPE_CHECKING:
@@ -34,6 +37,14 @@ class Stored:
 
     def table(self, name: str) -> Table | None:
         return self._warehouse.catalog.table(self._prefix + name) if self._warehouse else None
+
+    def hold_id(self, source: str) -> str | None:
+        line = held_line(self._warehouse.catalog, source) if self._warehouse else None
+        return line.id if line else None
+
+    def held_shapes(self, source: str) -> dict[str, Shape]:
+        held = holds.unfinished(self._warehouse.catalog, source) if self._warehouse else None
+        return {name.removeprefix(self._prefix): it for name, it in held.shapes.items()} if held else {}
 
     def keys(self, name: str, columns: Columns, among: set[str] | None = None) -> list[str]:
         """Spelled as in the stream. Without `among`, as many as are worth keeping."""

@@ -69,6 +69,15 @@ class References:
             self._foreign[table] = schema.foreign_keys
         self._links = None
 
+    def declare_held(self, source: str) -> list[str]:
+        """Learn of the tables that an earlier run sent of a snapshot, which are not declared again."""
+        shapes = self._stored.held_shapes(source)
+        for table, shape in shapes.items():
+            self._recall(table)
+            self._keys[table], self._foreign[table] = shape.key, shape.references
+        self._links = None
+        return list(shapes)
+
     def note_writer(self, source: Open, tables: Iterable[str]) -> None:
         for table in tables:
             if source.source in self._writers[table]:
