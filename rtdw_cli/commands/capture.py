@@ -29,7 +29,7 @@ SourceArgument = Annotated[
     typer.Argument(
         metavar="SOURCE",
         help="postgres://USER@HOST/DATABASE, mysql://USER@HOST/DATABASE, sqlite:///ABSOLUTE/PATH, "
-        "rtdw:///ABSOLUTE/PATH, a file, a glob, a folder or -.",
+        "kafka://HOST:PORT/TOPIC, rtdw:///ABSOLUTE/PATH, a file, a glob, a folder or -.",
     ),
 ]
 FollowOption = Annotated[bool, typer.Option("--follow", "-f", help="Keep sending changes as they happen.")]
@@ -138,6 +138,7 @@ def capture(
       rtdw-capture mysql://db/shop --poll updated_at -f | rtdw-load
       rtdw-capture postgres://db/shop --max-rate 20000 | rtdw-load
       rtdw-capture postgres://db/shop --drop
+      rtdw-capture kafka://broker:9092/clicks -f | rtdw-load
       rtdw-capture rtdw:///srv/branch/warehouse -f | rtdw-load
       rtdw-status --position shop | ssh db rtdw-capture postgres:///shop --after - | rtdw-load
       rtdw-capture /var/log/app.log -f | rtdw-load

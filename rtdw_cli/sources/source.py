@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # For each URL scheme, the module and its class. Only the one that is asked for is imported.
 _SOURCES = {
+    "kafka": ("rtdw_cli.sources.kafka.source", "KafkaSource"),
     "mariadb": ("rtdw_cli.sources.mysql", "MysqlSource"),
     "mysql": ("rtdw_cli.sources.mysql", "MysqlSource"),
     "postgres": ("rtdw_cli.sources.postgres", "PostgresSource"),
@@ -100,11 +101,11 @@ def open_source(address: str, options: CaptureOptions) -> Source:
         raise UsageError(
             "SOURCE is not an address that rtdw knows.",
             "Give postgres://USER@HOST/DATABASE, mysql://USER@HOST/DATABASE, sqlite:///ABSOLUTE/PATH, "
-            "rtdw:///ABSOLUTE/PATH, or the path of a file.",
+            "kafka://HOST:PORT/TOPIC, rtdw:///ABSOLUTE/PATH, or the path of a file.",
         )
-    if is_url and options.files != FileOptions():
+    if is_url and scheme.lower() != "kafka" and options.files != FileOptions():
         raise UsageError(
-            "--table, --key, --type and the options of formats are for files.", "To choose tables: --tables"
+            "--table, --key, --type and the options of formats are for files and Kafka.", "To choose tables: --tables"
         )
     takes_templates = scheme.lower() in ("postgres", "postgresql", "sqlite") and not options.polling
     if options.templates is not None and not takes_templates:

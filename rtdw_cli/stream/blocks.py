@@ -11,6 +11,7 @@ import select
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -47,6 +48,12 @@ def codec_of(head: bytes) -> str | None:
 
 def is_transcoded(encoding: str | None) -> bool:
     return encoding is not None and codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig")
+
+
+class Named(NamedTuple):
+    """In place of an `Input`, where the blocks come from elsewhere."""
+
+    name: str
 
 
 class Input:

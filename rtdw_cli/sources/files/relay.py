@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from rtdw_cli.errors import BadData
 from rtdw_cli.sources.selection import Selection
 from rtdw_cli.stream.arrays import Indices
 from rtdw_cli.stream.events import Batch, Declared, Event, Reject, Rows, Truncate
@@ -32,6 +33,11 @@ class Relay:
         """What was sent since the last commit has been dropped."""
         self.rejected, self.first_reject = self._at_commit
         self._schemas.clear()
+
+    def report_rejects(self) -> None:
+        if first := self.first_reject:
+            more = f", with {self.rejected - 1:,} more" if self.rejected > 1 else ""
+            raise BadData(f"{first.place}: {first.reason}; sent as a reject{more}.")
 
     def send(self, events: Iterable[Event]) -> None:
         for event in events:

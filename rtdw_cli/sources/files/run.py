@@ -7,6 +7,7 @@ from contextlib import suppress
 import msgspec
 
 from rtdw_cli.errors import BadData, Failure
+from rtdw_cli.sources.files.inferred import Inferred
 from rtdw_cli.sources.files.ledger import Ledger
 from rtdw_cli.sources.files.listing import Listed, Listing
 from rtdw_cli.sources.files.marks import Mark
@@ -18,11 +19,7 @@ from rtdw_cli.stream.blocks import Input
 from rtdw_cli.stream.events import Commit, Pause, Truncate
 from rtdw_cli.stream.formats.decoder import Origin, open_decoder
 from rtdw_cli.stream.formats.envelopes import VERSIONS_TABLE
-from rtdw_cli.stream.reader import Reader, ReadOptions
-from rtdw_cli.stream.shape import Column, Shape
 from rtdw_cli.stream.spelling import instant
-from rtdw_cli.stream.table_reader import text_flag
-from rtdw_cli.stream.types import TEXT, parse_declarations
 from rtdw_cli.stream.writer import Writer
 
 _POLL_SECONDS = 0.02
@@ -31,14 +28,11 @@ _HEARTBEAT_SECONDS = 1
 _UPLOAD_SECONDS = 5  # a follower keeps quiet about a damaged file that was written to so lately
 
 
-class State(msgspec.Struct):
+class State(Inferred):
     """What the warehouse stores with the position."""
 
     since: int = msgspec.field(default_factory=time.time_ns)
-    marks: list[Mark] = []
-    # What inference has settled, by table. The warehouse's columns may be a transform's.
-    columns: dict[str, dict[str, Column]] = {}
-    advised: set[tuple[str | None, str | None]] = set()  # the tables and flags of the rejects so far
+    marks: list[Mark] = msgspec.field(default_factory=list)
 
 
 class Run:
@@ -48,7 +42,7 @@ class Run:
         self._state = msgspec.convert(stored.state, State)
         self._position = stored.position
         self._relay = Relay(writer, options.selection)
-        self._reader = self._new_reader()
+        self._reader = self._state.reader(options.files, handshake)
         self._committed_state = stored.state
         self._committed_at = time.monotonic()
         self._failed = 0
@@ -128,14 +122,9 @@ class Run:
     def _rewind(self) -> None:
         """Go back to the last commit. Another open line has the loader drop what has come since."""
         self._state.marks[:] = msgspec.convert(self._committed_state, State).marks
-        self._reader = self._new_reader()
+        self._reader = self._state.reader(self._options.files, self._handshake)
         self._relay.rewind()
         self._writer.control(self._handshake.open_line(self._position, files=True))
-
-    def _new_reader(self) -> Reader:
-        files = self._options.files
-        declared = parse_declarations(list(files.types))
-        return Reader(ReadOptions(files.key, declared, True, self._known, True, relayed=True))
 
     def _give_up(self, ledger: Ledger, file: Listed, error: Exception) -> None:
         if not self._options.follow or abs(time.time() - file.status.st_mtime) >= _UPLOAD_SECONDS:
@@ -156,29 +145,15 @@ class Run:
             # The count orders positions, and the rest tells two runs from one position apart.
             count = int((self._position or "0").partition("-")[0]) + 1
             self._position = f"{count}-{secrets.token_hex(4)}"
-            self._state.columns |= {name: table.shape.columns for name, table in self._reader.tables.items()}
-            self._state.advised |= self._relay.advised
+            self._state.note([self._reader], self._relay)
             state = self._committed_state = msgspec.to_builtins(self._state)
         now = instant(time.time_ns() // 1000)
         self._writer.control(Commit(self._handshake.source, self._position, now, state))
         self._relay.note_commit()
         self._committed_at = time.monotonic()
 
-    def _known(self, table: str) -> Shape:
-        stored = self._handshake.stored_columns(table)
-        if table not in self._state.columns:
-            return Shape(stored)
-        # A column that has been declared text since, to let its rejects in, takes the next ones too.
-        mended = {
-            name: column
-            for name, column in stored.items()
-            if column == Column(TEXT) and (table, text_flag(name)) in self._state.advised
-        }
-        return Shape(self._state.columns[table] | mended)
-
     def _report_bad_data(self) -> None:
-        if (first := self._relay.first_reject) and not self._options.is_look:
-            more = f", with {self._relay.rejected - 1:,} more" if self._relay.rejected > 1 else ""
-            raise BadData(f"{first.place}: {first.reason}; sent as a reject{more}.")
+        if not self._options.is_look:
+            self._relay.report_rejects()
         if self._failed:
             raise BadData(f"files that were not read to their end: {self._failed:,}; the others were sent.")

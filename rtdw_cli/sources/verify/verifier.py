@@ -47,6 +47,8 @@ class Verifier:
         self, real: Warehouse, address: str, options: CaptureOptions, transform: Command | None, load: Command
     ) -> None:
         self._scheme = address.partition("://")[0].lower()
+        if self._scheme == "kafka":
+            raise UsageError("a topic has changes but no present to compare with, so --verify can't read it.")
         self._real, self._address = real, address
         self._options = replace(
             options, follow=False, resync=None, install_triggers=False, templates=None, is_look=True

@@ -11,7 +11,7 @@ import msgspec
 import pyarrow as pa
 
 from rtdw_cli.stream.arrays import count_line_ends
-from rtdw_cli.stream.blocks import Input, whole_records
+from rtdw_cli.stream.blocks import Input, Named, whole_records
 from rtdw_cli.stream.events import Event, Rows
 from rtdw_cli.stream.formats import FormatOptions, decoder_for
 from rtdw_cli.stream.reader import Reader
@@ -33,7 +33,7 @@ class Block(NamedTuple):
 class Origin:
     """One input, and how to read it."""
 
-    source: Input
+    source: Input | Named
     table: str | None  # for rows that name none
     reader: Reader  # knows the tables' columns, from one input to the next
     options: FormatOptions
@@ -43,6 +43,11 @@ class Origin:
     @property
     def name(self) -> str:
         return self.source.name
+
+    @property
+    def file(self) -> Input:
+        assert isinstance(self.source, Input)
+        return self.source
 
 
 @dataclass(frozen=True)
@@ -105,7 +110,7 @@ class Decoder(ABC):
 
 def open_decoder(origin: Origin) -> tuple[Decoder, Iterator[Block]]:
     """The decoder that suits an input, and all of its blocks."""
-    chunks = origin.source.chunks(origin.options.encoding)
+    chunks = origin.file.chunks(origin.options.encoding)
     head = next(chunks, b"")
     decoder = decoder_for(origin.name, head, origin.options)(origin)
     return decoder, decoder.blocks(chain([head], chunks))

@@ -25,7 +25,7 @@ class Parquet(Decoder):
     is_document = True
 
     def events(self, blocks: Iterable[Block]) -> Iterator[Event]:
-        source, table = self.origin.source, table_of(self.origin)
+        source, table = self.origin.file, table_of(self.origin)
         try:
             file = pq.ParquetFile(
                 source.seekable() or pa.BufferReader(b"".join(block.data for block in blocks)),

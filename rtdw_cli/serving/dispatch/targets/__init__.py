@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 KINDS = {
     "command": "rtdw_cli.serving.dispatch.targets.command:Command",
     "webhook": "rtdw_cli.serving.dispatch.targets.webhook:Webhook",
+    "kafka": "rtdw_cli.serving.dispatch.targets.kafka:Kafka",
     "file": "rtdw_cli.serving.dispatch.targets.file:File",
 }
 
@@ -63,6 +64,8 @@ class StreamTarget(Target):
     A session is `resume`, then `send` after `send`. After `Undelivered` and a back-off a new one begins.
     A `Failure` stops this subscription, with its message and remedy, and no other.
     """
+
+    is_resyncing = False  # if so, `resume` must refuse no position: the session replaces every table
 
     @abstractmethod
     def resume(self, catalog: "Catalog", source: str, after: int) -> int:
