@@ -139,5 +139,20 @@ step "The cache keeps answers as files: a greeting for each customer, in time or
     'rtdw-cache list --format table' \
     'ls warehouse/cache/sales'
 
+step "A mart is built from what is swept, and copied to a file that any tool can open. A run skips what has not changed." \
+    'rtdw-sweep' \
+    "rtdw-mart add by_city 'select city, count(*) as orders, sum(total) as sales from orders group by city' --sort 'sales desc' --to reports.sqlite" \
+    "rtdw-mart add order_copy 'from orders' --partition status --to lake" \
+    'rtdw-mart run' \
+    "rtdw-query --format table 'from mart.by_city limit 3'" \
+    'ls reports.sqlite lake/order_copy'
+
+step "Ready-made models need no SQL: orders joined to customers as they were then, and how long each order stayed in each state." \
+    'rtdw-mart dimension customer customers --type2 city --latest' \
+    'rtdw-mart facts ordered orders --time ordered_at --dimension customer=customer_id --latest' \
+    "rtdw-query --format table 'select c.city, sum(total) as sales from mart.ordered join mart.customer c using (customer_key) group by 1 order by 2 desc limit 3'" \
+    'rtdw-mart states stays orders --state status --latest' \
+    "rtdw-query --format table 'select id, status, entered_at, seconds, next_status from mart.stays where id = 1900 order by stays_key'"
+
 # Steps for further commands go above this line.
 printf '\n# To go on by yourself:\nexport PATH=%q:$PATH RTDW_WAREHOUSE=%q\n' "$(dirname "$(command -v rtdw)")" "$PWD/warehouse"
