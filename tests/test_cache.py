@@ -204,6 +204,26 @@ def test_text_stays_text_in_every_format(rtdw):
     assert json.loads(stored("offer")) == {"v": nasty, "last": None}
 
 
+def test_the_report_s_pivot_adds_up(shop):
+    sql = "select range % 2 as year, 'k' || range // 2 as kind, (range + 1) * 0.1::double as x from range(20)"
+    shop.run("cache", "add", "r", sql, "--format", "html", "--pivot", "year,kind,x")
+    pivot = re.search('(?s)id="pivot".*?</section>', shop.run("cache", "get", "r").stdout)[0]
+    heading, even, _, total = (re.findall(">([^<>]+)</t[hd]>", row) for row in pivot.split("<tr>")[1:])
+    assert heading == ["year", *(f"k{number}" for number in range(3, 10)), "3 others", "Total"]
+    assert (even[1], even[-2:], total[-2:]) == ("0.7", ["0.9", "10.0"], ["2.1", "21.0"])
+
+
+def test_a_follower_keeps_up_with_a_new_value_even_null(shop):
+    shop.run("cache", "add", "q", "select id from orders where city is not distinct from $city")
+    shop.start("rtdw-cache run -f --every 100ms")
+    folder = shop.warehouse / "cache" / "q"
+    eventually((folder / "city=Rome.json").exists)
+    shop.load([{"id": 3, "city": None, "total": 0}], "--table", "orders")
+    eventually(lambda: not (folder / "city=Rome.json").exists())
+    answer, warning = get(shop, "q", "--null", "city")
+    assert (answer["rows"], warning) == ([{"id": 3}], "")
+
+
 def test_mistakes_are_refused_and_nothing_is_lost(shop):
     (shop.folder / "www" / "q").mkdir(parents=True)
     (shop.folder / "www" / "q" / "mine").touch()

@@ -1,4 +1,4 @@
-"""One pass gives each value the rows that DuckDB gives for that value alone, in the bytes that `get` computes."""
+"""One pass gives each value the rows that DuckDB gives for it alone, in the bytes that `get` computes."""
 
 import json
 import random
@@ -17,6 +17,19 @@ from tests.toolkit import Toolkit, ndjson
 
 # The SQL, whether it fixes the order of its rows, whether one pass can run it, and how many objects it has.
 CASES = [
+    ("select $city, count(*) from o where city = $city and n > 100 group by all", False, None, 3),
+    ("select $city c, count(*) from o where city = $city and n > 100 group by 1", False, None, 3),
+    ("select count(*) + $n, sum($n), max(n + $n) from o where n = $n and id < 3", False, None, 5),
+    ("select id from o where kind = $k order by if($k = 'a', id, -id) limit 2", True, None, 3),
+    ("select id, if(n > 1, 'y', 'n') from o where kind = $k order by id desc limit 2", True, True, 3),
+    ("select id from c where id not in (select n from o where city = $city and id < 9)", False, True, 3),
+    (
+        "select kind, count(*) from o where n = $n and id < 9 group by grouping sets ((), kind)",
+        False,
+        None,
+        5,
+    ),
+    ("select sum(n) over (order by id) from o where city = $city order by id limit 10%", True, None, 3),
     ("from o where city = $city", False, True, 3),
     ("select count(*) n, sum(n) s, max(id) from o where city = $city and n > 100", False, True, 3),
     ("select count(*) n from o where city = $City having count(*) > 18", False, True, 3),

@@ -18,6 +18,7 @@ from rtdw_cli.warehouse.catalog import Catalog
 CURRENT, STALE, MISSING, COMPUTED, DEFAULT = "current", "stale", "missing", "computed", "default"
 Given = Mapping[str, str | None]
 
+_LATE = "the cache did not answer in time"
 _LEAST_SECONDS = 0.02  # that a look-up is given, however little time is left
 
 
@@ -33,11 +34,7 @@ class Answer(NamedTuple):
 
 def look_up(folder: Path, name: str, given: Given, is_use: bool = True) -> Answer:
     """What is stored: current, stale or missing."""
-    if not Catalog.exists(folder):
-        from rtdw_cli.warehouse.folder import Warehouse
-
-        Warehouse.open(folder)  # which says what is wrong
-    with closing(Catalog(folder)) as catalog:
+    with _opened(folder) as catalog:
         return look_up_in(catalog, find(catalog, name), given, is_use)
 
 
@@ -75,50 +72,60 @@ def accelerated(folder: Path, name: str, given: Given, warn: Callable[[str], Non
 
 
 def guaranteed(folder: Path, name: str, given: Given, seconds: float) -> Answer:
-    """The stored object, or else the default, within some seconds of the process's start.
+    """The stored object, or else the default, within some seconds of the process's start."""
+    search = _Search(folder, name, given)
+    search.start()
+    # Half is kept back: on a busy machine, starting took longer than its CPU time, and so will ending.
+    search.join(min(max((seconds - time.process_time()) / 2, _LEAST_SECONDS), threading.TIMEOUT_MAX))
+    if search.mistake:
+        raise search.mistake
+    return search.best
 
-    A thread makes the answer better step by step, and is left behind if a lock or a disk holds it up.
-    """
-    answers = [Answer(DEFAULT, why="the cache did not answer in time")]
-    mistakes: list[UsageError] = []
 
-    def default(cached: Cached, why: str) -> Answer:
-        return Answer(DEFAULT, cached.default_bytes, cached.definition.format, why=why)
+class _Search(threading.Thread):
+    """Makes its answer better step by step, and is left behind if a lock or a disk holds it up."""
 
-    def without_catalog(cached: Cached) -> None:
-        answers.append(default(cached, answers[0].why))
-        if stored := Shelf(folder, cached).read(file_name(cached, key_of(cached, given))):
-            answers.append(Answer(STALE, stored.body, cached.definition.format, stored.record.seq))
+    def __init__(self, folder: Path, name: str, given: Given) -> None:
+        super().__init__(daemon=True)
+        self._folder, self._query, self._given = folder, name, given
+        self.best = Answer(DEFAULT, why=_LATE)
+        self.mistake: UsageError | None = None  # in a name, which is the caller's; a value may be a visitor's
 
-    def with_catalog() -> None:
-        with closing(Catalog(folder)) as catalog:
-            try:
-                cached = find(catalog, name)
-            except UsageError as error:
-                mistakes.append(error)
-                return
-            if answers[-1].kind == DEFAULT:
-                answers.append(default(cached, answers[0].why))
-            if given.keys() != cached.plan.types.keys():
-                try:
-                    key_of(cached, given)
-                except UsageError as error:  # the caller's mistake, whereas a bad value may be a visitor's
-                    mistakes.append(error)
-            found = look_up_in(catalog, cached, given)
-            answers.append(default(cached, "there is no such object") if found.kind == MISSING else found)
-
-    def look() -> None:
-        copy = copied_definition(folder, name)
-        for step in [lambda: copy and without_catalog(copy), with_catalog]:
+    def run(self) -> None:
+        for step in (self._without_catalog, self._with_catalog):
             try:
                 step()
             except (Failure, OSError) as error:
-                answers.append(answers[-1]._replace(why=str(error).rstrip(".")))
+                self.best = self.best._replace(why=str(error).rstrip("."))
 
-    looking = threading.Thread(target=look, daemon=True)
-    looking.start()
-    # Half is kept back, since on a busy machine starting took longer than its CPU time, and so will ending.
-    looking.join(min(max((seconds - time.process_time()) / 2, _LEAST_SECONDS), threading.TIMEOUT_MAX))
-    if mistakes:
-        raise mistakes[0]
-    return answers[-1]
+    def _without_catalog(self) -> None:
+        if cached := copied_definition(self._folder, self._query):
+            self.best = _default(cached, _LATE)
+            if stored := Shelf(self._folder, cached).read(file_name(cached, key_of(cached, self._given))):
+                self.best = Answer(STALE, stored.body, cached.definition.format, stored.record.seq)
+
+    def _with_catalog(self) -> None:
+        with _opened(self._folder) as catalog:
+            try:
+                cached = find(catalog, self._query)
+                key_of(cached, dict.fromkeys(self._given))
+            except UsageError as error:
+                self.mistake = error
+                return
+            if self.best.kind == DEFAULT:
+                self.best = _default(cached, _LATE)
+            found = look_up_in(catalog, cached, self._given)
+            self.best = _default(cached, "there is no such object") if found.kind == MISSING else found
+
+
+def _opened(folder: Path) -> closing[Catalog]:
+    """The catalog alone: the rest of a warehouse takes a while to import."""
+    if not Catalog.exists(folder):
+        from rtdw_cli.warehouse.folder import Warehouse
+
+        Warehouse.open(folder)  # which says what is wrong
+    return closing(Catalog(folder))
+
+
+def _default(cached: Cached, why: str) -> Answer:
+    return Answer(DEFAULT, cached.default_bytes, cached.definition.format, why=why)

@@ -64,7 +64,7 @@ class Cached(NamedTuple):
     @classmethod
     def from_entry(cls, entry: dict[str, Any]) -> Self:
         plan = Plan(**entry["plan"] | {"reads": Reads(**entry["plan"]["reads"])})
-        return cls(**entry | {"definition": Definition(**entry["definition"]), "plan": plan})
+        return cls(**entry)._replace(definition=Definition(**entry["definition"]), plan=plan)
 
     @property
     def entry(self) -> dict[str, Any]:

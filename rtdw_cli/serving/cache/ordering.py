@@ -63,7 +63,7 @@ def with_order_in_columns(
             return Ordered(write(changed), len(columns) + len(hidden), order)
     except (Unmaintainable, duckdb.Error):
         pass
-    return as_written
+    return as_written if hidden else Ordered(sql, len(columns), order)
 
 
 def _orders_rows(order: Node) -> bool:

@@ -6,6 +6,7 @@ from binascii import b2a_base64
 from contextlib import suppress
 
 import duckdb
+from sqlglot import exp
 
 from rtdw_cli.errors import UsageError
 from rtdw_cli.incremental.core.plan import Unmaintainable
@@ -19,7 +20,7 @@ from rtdw_cli.serving.cache.ordering import with_order_in_columns
 from rtdw_cli.serving.cache.reads import reads_of
 from rtdw_cli.sql import statements
 from rtdw_cli.sql.connection import Connection
-from rtdw_cli.sql.output import headings
+from rtdw_cli.stream.shape import distinct_names
 from rtdw_cli.warehouse.folder import Warehouse
 
 _PARAMETER = re.compile("[a-z][a-z0-9_]*")
@@ -35,7 +36,7 @@ def planned(warehouse: Warehouse, definition: Definition) -> Cached:
             raise UsageError("the SELECT of --values can't have parameters.")
         tree = _tree(sql)
         types, domain = parameters.resolve(connection, definition, tree, names)
-        columns = _columns(connection, sql, types)
+        columns = _columns(connection, sql, tree, types)
         if "is_open" in columns and any(schema == "agg" for schema, _ in reads.tables):
             reads = reads._replace(unseen=True)
         ordered = with_order_in_columns(connection, sql, tree, columns)
@@ -85,20 +86,20 @@ def _one_select(connection: Connection, sql: str) -> tuple[str, list[str]]:
     return parsed[0].query.strip().rstrip("; \t\r\n"), names
 
 
-def _columns(connection: Connection, sql: str, types: dict[str, str]) -> list[str]:
+def _columns(connection: Connection, sql: str, tree: Node | None, types: dict[str, str]) -> list[str]:
     try:
-        names = headings(connection.sql(with_nulls(sql, types)))
+        names = list(connection.sql(with_nulls(sql, types)).columns)
     except duckdb.BinderException as error:
         texts = [name for name, type_ in types.items() if type_ == "VARCHAR"]
         if texts and "VARCHAR" in str(error).partition("\n")[0]:
             remedy = f"If ${texts[0]} is not text, write ${texts[0]}::TYPE, or add --type {texts[0]}=TYPE."
             raise UsageError(str(error).partition("\n")[0], remedy) from None
         raise
-    # A column that is just a parameter is named for it, if it is clear which.
-    unnamed = {
-        f"CAST(NULL AS {type_})": name for name, type_ in types.items() if [*types.values()].count(type_) == 1
-    }
-    return [unnamed[name] if name in unnamed and unnamed[name] not in names else name for name in names]
+    selected = tree.selects if isinstance(tree, exp.Query) else []
+    for place, each in enumerate(selected if len(selected) == len(names) else ()):
+        if isinstance(each, exp.Placeholder):
+            names[place] = each.name  # and not CAST(NULL AS …)
+    return names if len(set(names)) == len(names) else distinct_names(names)
 
 
 def _binds(connection: Connection, sql: str, width: int) -> bool:

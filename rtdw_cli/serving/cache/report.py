@@ -3,8 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Sequence
-from decimal import Decimal, localcontext
+from collections.abc import Iterable, Sequence
+from decimal import Context, Decimal, localcontext
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ _LABELLED = re.compile(
     r"(?i)(^|_)(id|year|quarter|month|week|day|hour|zip|code)$"
 )  # numbers, but not amounts
 _ALL = "All"
+_SIGNIFICANT = Context(prec=13)
+_MOST_PLACES = 6
 
 
 class Axes(NamedTuple):
@@ -54,6 +56,7 @@ class Report(Json):
         typed = dict(zip(columns, types, strict=True))
         self._amounts = [name for name in columns if is_number(typed[name]) and not _LABELLED.search(name)]
         self._numbers = [name for name in columns if is_number(typed[name])]
+        self._floats = [name for name in columns if typed[name].id in ("float", "double")]
         self._times = [name for name in columns if typed[name].id.startswith(("date", "timestamp"))]
         self._stated = self._stated_axes(definition.pivot) if definition.pivot else None
         environment = Environment(
@@ -76,6 +79,7 @@ class Report(Json):
             columns=self.columns,
             amounts=self._amounts,
             numbers=self._numbers,
+            places={name: _places(record[name] for record in records) for name in self._floats},
             rows=records,
             axes=axes,
             what=f"Sum of {axes.measure}" if axes.measure else "Rows",
@@ -133,7 +137,7 @@ def _largest(pairs: list[tuple[str, Number]], most: int, in_order: bool) -> tupl
     """Labels as they came, with the smallest (in time, the earliest) as one; and each label's place."""
     sizes: dict[str, Number] = {}
     for label, value in pairs:
-        sizes[label] = sizes.get(label, 0) + abs(value)
+        sizes[label] = sizes.get(label, 0) + max(value, -value)
     labels = sorted(sizes) if in_order else list(sizes)
     if len(labels) <= most:
         return labels, {label: place for place, label in enumerate(labels)}
@@ -145,23 +149,27 @@ def _largest(pairs: list[tuple[str, Number]], most: int, in_order: bool) -> tupl
 
 
 def _size(line: Line) -> Number:
-    return abs(line.total)
+    return max(line.total, -line.total)
 
 
 def _reach(line: Line, sign: int) -> float:
     return math.fsum(max(float(cell) * sign, 0) for cell in line.cells if cell)
 
 
-def _amount(value: Any) -> str:
+def _places(values: Iterable[Any]) -> int:
+    """The decimal places that a column of floats needs, less the noise that summing them leaves."""
+    exponents = (
+        _SIGNIFICANT.normalize(each).as_tuple().exponent for each in values if isinstance(each, Decimal)
+    )
+    return min(max([0, *(-int(each) for each in exponents)]), _MOST_PLACES)
+
+
+def _amount(value: Any, places: int | None = None) -> str:
     if not isinstance(value, Number):
         return "" if value is None else str(value)
-    if (
-        isinstance(value, Decimal)
-        and len(value.as_tuple().digits) > 14
-        and float(value) != round(float(value), 6)
-    ):
-        value = Decimal(f"{value:.6f}" if abs(value) >= 1 else f"{value:.6g}").normalize()  # a float's noise
-    return f"{value:,}" if isinstance(value, int) else f"{value:,f}"
+    if places is None:
+        return f"{Decimal(value):,f}"
+    return f"{value:.3g}" if 0 < abs(float(value)) < 10**-places else f"{Decimal(value):,.{places}f}"
 
 
 def _label(value: Any) -> str:

@@ -90,8 +90,13 @@ class Shelf:
                         os.utime(opened.fileno(), ns=(time.time_ns(), os.fstat(opened.fileno()).st_mtime_ns))
         except FileNotFoundError:
             return None
-        with self.index() as index:
-            row = index.execute("SELECT * FROM objects WHERE file = ?", [file]).fetchone()
+        try:
+            with self.index() as index:
+                row = index.execute("SELECT * FROM objects WHERE file = ?", [file]).fetchone()
+        except Failure:
+            if self.is_set_up:
+                raise
+            return None  # it is being cleared
         if row is None:
             return None
         record, checksum = Record(*row), crc32(body)
