@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
+import numpy as np
 
 from rtdw_cli.errors import Failure
 from rtdw_cli.stream.shape import Shape
-from rtdw_cli.warehouse import evolution, locks
+from rtdw_cli.stream.events import Reject
+from rtdw_cli.warehouse import evolution, locks, rejects
 from rtdw_cli.warehouse.folder import Warehouse, Written
 from rtdw_cli.warehouse.pending import Part, Pending, PendingTable, Replacement
-from rtdw_cli.warehouse.records import REALTIME, Segment, StoredColumn, Table, write_layout
+from rtdw_cli.warehouse.records import DROPPED, REALTIME, REJECTS, Segment, StoredColumn, Table, write_layout
 from rtdw_cli.warehouse.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -43,27 +45,43 @@ class Committer:
         )
 
     def commit(
-        self, pending: Pending, seqs: int, also: Callable[[int], None] = lambda seq: None
+        self,
+        pending: Pending,
+        seqs: int,
+        also: Callable[[int], None] = lambda seq: None,
+        on_strays: Callable[[list[Reject]], None] | None = None,
     ) -> list[Table]:
         """Commit under the next `seqs` numbers, and return the tables that changed.
 
         `also` runs in the catalog's transaction with the last of them, to store a position or refuse.
         """
+        With `on_strays`, a delete from a bag must match a row. If not, a database's commit is refused,
+        and any other's keeps the delete in `rejects`.
         catalog = self.warehouse.catalog
-        with locks.by_name(self.warehouse.folder / "tables.lock", pending.tables), ExitStack() as stack:
+        may_reject = on_strays and any(
+            part.deletes and not part.shape.key for table in pending.tables.values() for part in table.parts
+        )
+        names = [*pending.tables, *([REJECTS] if may_reject and REJECTS not in pending.tables else [])]
+        with locks.by_name(self.warehouse.folder / "tables.lock", names), ExitStack() as stack:
             stack.callback(pending.discard)
-            stored = {name: catalog.table(name) or Table(name) for name in pending.tables}
+            stored = {name: catalog.table(name) or Table(name) for name in names}
             shift = max((table.next_ord for table in stored.values()), default=0) - (pending.first_ord or 0)
 
             @cache
             def snapshot() -> Snapshot:
                 return stack.enter_context(self.warehouse.snapshot(lambda name, _: name in stored))
 
-            drafts = [
-                _Draft(self, stored[name], changes, shift, snapshot, stack)
-                for name, changes in pending.tables.items()
-            ]
-            drafts = [draft for draft in drafts if draft.prepare()]
+            def keep(strays: list[Reject]) -> None:
+                rows = rejects.as_rows(dict(enumerate(strays, pending.next_ord // 2)), pending.began)
+                pending.add(rows, np.full(len(rows), max(seqs - 1, 0)), np.full(len(rows), pending.began))
+                assert on_strays
+                on_strays(strays)
+
+            drafts = []
+            for name in sorted(names, key=lambda name: name == REJECTS):  # the others may add to it
+                if changes := pending.tables.get(name):
+                    draft = _Draft(self, stored[name], changes, shift, snapshot, stack, on_strays and keep)
+                    drafts += [draft] if draft.prepare() else []
             seqs = max(seqs, bool(drafts))  # a new shape is a change too
             with catalog.transaction():
                 first = catalog.seq + 1
@@ -88,7 +106,9 @@ class _Draft:
         snapshot: Callable[[], Snapshot],
         stack: ExitStack,
     ) -> None:
+        keep_strays: Callable[[list[Reject]], None] | None,
         self._committer = committer
+        self._keep_strays = keep_strays
         self._warehouse = committer.warehouse
         self._stored = self._table = table
         self._changes = changes
@@ -190,7 +210,26 @@ class _Draft:
             return self._write(
                 era, [file], settling.fill_unchanged(era, file, required=self._changes.source is not None)
             )
-        return self._write(era, [file], settling.match_bag_deletes(era, file))
+        return self._match_deletes(era, part, file)
+
+    def _match_deletes(self, era: "Era", part: Part, file: "File") -> list[Written]:
+        from rtdw_cli.warehouse import settling, strays
+
+        def is_whole(written: list[Written]) -> bool:
+            return sum(segment.deletes for segment, _ in written) == part.deletes
+
+        written = self._write(era, [file], settling.match_bag_deletes(era, file))
+        if not is_whole(written) and settling.has_many_spellings(era):
+            written = self._write(era, [file], settling.match_bag_deletes(era, file, by_meaning=True))
+        steps = self._changes.steps
+        is_replaced = part in steps and any(isinstance(it, Replacement) for it in steps[steps.index(part) :])
+        has_lost_rows = self._table.erased or self._table.expiries  # which its source may delete yet
+        if self._keep_strays and not (is_whole(written) or is_replaced or has_lost_rows):
+            if self._changes.source:
+                raise strays.refusal(self._table.name)
+            for found in strays.as_rejects(era, file, self._as_files(written)):
+                self._keep_strays(found)
+        return written
 
     def _replace(self, step: Replacement) -> None:
         had_rows, old_era = bool(self._table.changes or self._written), len(self._table.keys) - 1

@@ -31,7 +31,12 @@ def converted(value: str, held: str, wanted: str, via: str | None = None) -> str
         return value
     if wanted == types.TEXT:
         # Values that were equal must stay so, though one file has 1 and a later one 1.00.
-        return _as_text(converted(value, held, via or held), via or held)
+        there = converted(value, held, via or held)
+        if not via or types.widens(held, via):
+            return _as_text(there, via or held)
+        # This file may have come after the column became text, with values that never were of that type.
+        survives = f"TRY({converted(there, via, held)}) = {value}"
+        return f"CASE WHEN {survives} THEN {_as_text(there, via)} ELSE {_as_text(value, held)} END"
     if "blob" in (held, wanted):
         text = converted(value, held, types.TEXT)
         return f"from_base64({text})" if wanted == "blob" else converted(text, types.TEXT, wanted)
