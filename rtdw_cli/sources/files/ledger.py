@@ -64,11 +64,11 @@ class Ledger:
         changed = [(file, mark) for mark, file in claims.items() if mark not in settled]
         return sorted(changed, key=lambda pair: _age_order(*pair))
 
-    def lost(self) -> list[str]:
-        """The files that were read and have gone. One that was rewritten has not, unless logs rotate here."""
+    def lost(self, may_be_rewritten: bool) -> list[str]:
+        """The files that were read and have gone. Among rotations, a new file is never the old rewritten."""
         rotates = any(mark.path != mark.original for mark in self.marks)
-        present = {mark.path for mark in self.marks if mark.inode}
-        return [mark.path for mark in self.marks if not mark.inode and (rotates or mark.path not in present)]
+        heirs = {mark.path for mark in self.marks if mark.inode} if may_be_rewritten and not rotates else ()
+        return [mark.path for mark in self.marks if not mark.inode and mark.path not in heirs]
 
     def start_over(self, on_error: Callable[[Listed, Exception], None]) -> list[tuple[Listed, Mark]]:
         """As `changed`, but every file that is still there, with nothing of it read."""

@@ -17,7 +17,7 @@ from rtdw_cli.stream.formats import decoder_for
 from rtdw_cli.stream.formats.envelopes import VERSIONS_TABLE
 from rtdw_cli.stream.writer import Writer
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.records import SourceRecord
+from rtdw_cli.warehouse.records import SourceRecord, Table
 
 
 class FileSource:
@@ -73,17 +73,19 @@ class FileSource:
         state = msgspec.convert(stored.state, State)
         ledger = Ledger(self._listing, state.marks, state.since, self._options.files.formats.encoding)
         ledger.changed(lambda file, error: ledger.pass_over(file))
-        if lost := ledger.lost():
+        tables: list[Table] = []
+        records: list[SourceRecord] = []
+        if stored.position and not self._options.after:
+            with Warehouse.open(self._options.warehouse) as warehouse:
+                tables += filter(None, map(warehouse.catalog.table, sorted(_tables(stored))))
+                records += (SourceRecord(**body) for body in warehouse.catalog.entries("source").values())
+        # With a key, a file that is written anew is a fresh listing. Without, it is a log that began again.
+        if lost := ledger.lost(may_be_rewritten=bool(tables) and all(table.shape.key for table in tables)):
             return f"{lost[0]} is no longer there as it was read"
-        if self._options.after or not stored.position:
-            return None
-        with Warehouse.open(self._options.warehouse) as warehouse:
-            records = [SourceRecord(**body) for body in warehouse.catalog.entries("source").values()]
-            for name in sorted(_tables(stored)):
-                table = warehouse.catalog.table(name)
-                others = [it.name for it in records if it.name != stored.name and name in _tables(it)]
-                if writer := (table and table.owner) or next(iter(others), None):
-                    return f"{writer} writes {name} too"
+        for table in tables:
+            others = (it.name for it in records if it.name != stored.name and table.name in _tables(it))
+            if writer := table.owner or next(others, None):
+                return f"{writer} writes {table.name} too"
         return None
 
     def check(self) -> list[Problem]:
