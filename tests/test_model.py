@@ -79,7 +79,7 @@ class Model:
             self.put(table, row)
             return [{"_op": "insert"} | row]
         if chance < 0.7:
-            row = self.random.choice([row, old])
+            row = self.random.choice([row, old]) if KEYS[table] else old
             self.end(self.find(table, row))
             return [{"_op": "delete"} | {name: row[name] for name in KEYS[table] or COLUMNS}]
         if chance < 0.9:

@@ -44,3 +44,10 @@ def test_items_and_coarse_types_are_never_rounded(rtdw):
     rtdw.load([schema, *rows], "--table", "t", status=65)
     sql = "select exact, count(*) from t group by 1; select count(*) from rejects"
     assert rtdw.rows(sql) == [(True, len(cases)), (len(cases),)]
+
+
+def test_a_text_column_takes_any_type_whatever_it_once_was(rtdw):
+    steps = [("bigint", 1), ("text", "y"), ("decimal(4,1)", "1.5"), ("date", "2027-01-02")]
+    lines = [line for type_, it in steps for line in ({"_op": "schema", "columns": {"v": type_}}, {"v": it})]
+    rtdw.load(lines, "--table", "t")
+    assert rtdw.rows("FROM t ORDER BY v") == [("1",), ("1.5",), ("2027-01-02",), ("y",)]

@@ -1,17 +1,18 @@
 """The promises that every source makes: snapshot, resume, kill, schema change and types."""
 
 import random
+import re
 import subprocess
 from collections import Counter
 from decimal import Decimal
 
 import pytest
 
+from tests import feeds
 from tests.mysql import server as mysql
-from tests.postgres.conftest import FAST
-from tests.postgres_server import programs, running_server
 from tests.sqlite_app import App
-from tests.toolkit import eventually, ndjson, parse, require
+from tests.test_verify import databases  # noqa: F401
+from tests.toolkit import eventually, ndjson, parse
 
 TEXT = 'it\'s "é😀"\t\n, '
 # For each column: a type and a literal in standard SQL, and the value as a query gives it.
@@ -31,6 +32,7 @@ class Database:
 
     def __init__(self, url, run, flags=""):
         self.capture, self._run = f"rtdw-capture {url} {flags}", run
+        self.sends_changes = "--poll" not in flags  # and not extracts
 
     def create(self, columns):
         self._run(f"CREATE TABLE items ({', '.join(f'{name} {type_}' for name, type_ in columns.items())})")
@@ -55,6 +57,8 @@ class Database:
 class Lines:
     """A source that is written as NDJSON: a file, or another warehouse."""
 
+    sends_changes = True
+
     def __init__(self, address, write):
         self.capture, self._write = f"rtdw-capture {address}", write
 
@@ -75,25 +79,47 @@ class Lines:
         self.insert([{"_op": "update", "n": new, "_before": {"n": old}}, {"_op": "delete", "n": gone}])
 
 
-@pytest.fixture(scope="module", params=["sqlite", "postgres", *mysql.FLAVOURS, "file", "rtdw"])
+class Feed:
+    """Another tool's messages, in a file."""
+
+    sends_changes = True
+
+    def __init__(self, format_, write):
+        self._messages, self._write, self._columns = getattr(feeds, format_), write, {}
+        # These two tell no types here, as is usual.
+        types = "--type 'total=decimal(12,2)' --type day=date" * (format_ in ("debezium", "maxwell"))
+        self.capture = f"rtdw-capture items.ndjson --format {format_.removesuffix('_v1')} {types}"
+
+    def create(self, columns):
+        self._columns = dict(columns)
+
+    def add_column(self, name, type_):
+        self._columns[name] = type_
+
+    def insert(self, rows):
+        self._send([("insert", dict.fromkeys(self._columns) | row, None) for row in rows])
+
+    def change(self, old, new, gone):
+        self._send([("update", {"n": new}, {"n": old}), ("delete", None, {"n": gone})])
+
+    def _send(self, changes):
+        self._write(map(feeds.as_json, self._messages(self._columns, changes)))
+
+
+FEEDS = ["debezium", "maxwell", "canal", "wal2json", "wal2json_v1", "singer"]
+
+
+SERVED = ["postgres", *mysql.FLAVOURS, "postgres-poll", "mariadb-poll"]
+
+
+@pytest.fixture(params=["sqlite", *SERVED, "file", "rtdw", *FEEDS])
 def kind(request):
-    """A kind of source, with its server if it has one."""
-    name = request.param
-    if name == "postgres":
-        require(programs(), "PostgreSQL")
-        with running_server(**FAST) as server:
-            yield name, server
-    elif name in mysql.FLAVOURS:
-        require(mysql.program(name), name)
-        with mysql.running_server(name) as server:
-            yield name, server
-    else:
-        yield name, None
+    return request.param
 
 
 @pytest.fixture
-def source(kind, rtdw):
-    name, server = kind
+def source(kind, rtdw, databases):  # noqa: F811
+    name, _, polls = kind.partition("-")
     rtdw.env["HOME"] = str(rtdw.folder)  # away from the developer's ~/.my.cnf
     rtdw.env.pop("MYSQL_PWD", None)
 
@@ -112,8 +138,10 @@ def source(kind, rtdw):
         return Lines("items.ndjson", append)
     if name == "rtdw":
         return Lines(f"rtdw://{rtdw.folder}/upstream", load_upstream)
-    database = server.database()
-    return Database(database.url, database.execute)
+    if name in FEEDS:
+        return Feed(name, append)
+    database = databases(name)
+    return Database(database.url, database.execute, "--poll" if polls else "")
 
 
 def sync(rtdw, source):
@@ -128,20 +156,36 @@ def numbered(numbers):
 
 def test_snapshot_then_resume_wherever_the_stream_was_cut(rtdw, source, kind):
     def cut_then_sync():
-        rtdw.shell(f"{source.capture} | sed -u '/\"n\": *[0-9]*50[,}}]/q' | rtdw-load", status=None)
+        rtdw.shell(f'{source.capture} | sed -u \'/"n": *"*[0-9]*50[",}}]/q\' | rtdw-load', status=None)
         return sync(rtdw, source)
 
     source.create({"n": "integer"})
     source.insert(numbered(range(100)))
     assert cut_then_sync()["insert"] == 100
     source.insert(numbered(range(100, 200)))
-    source.change(old=1, new=-1, gone=2)
+    if has_changes := kind != "singer":  # which can't change a row that has no key
+        source.change(old=1, new=-1, gone=2)
     sent = cut_then_sync()
-    assert not sent["truncate"] and sent["insert"] + sent["update"] == 101
-    assert rtdw.rows("FROM items ORDER BY n") == [(n,) for n in (-1, 0, *range(3, 200))]
+    if source.sends_changes:
+        assert not sent["truncate"] and sent["insert"] + sent["update"] == 100 + has_changes
+    expected = (-1, 0, *range(3, 200)) if has_changes else range(200)
+    assert rtdw.rows("FROM items ORDER BY n") == [(n,) for n in expected]
     assert sync(rtdw, source).keys() <= {"open", "schema", "commit"}
-    if kind[1]:  # a server, whose clock is this machine's
+    if kind in SERVED and source.sends_changes:  # a server, whose clock is this machine's
         assert parse((rtdw.folder / "stream").read_text())[-1]["_gauges"]["clock_offset"] == 0
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres", "mariadb"])
+def test_a_change_that_matches_no_row_stops_the_load_until_a_resync(rtdw, source):
+    source.create({"n": "integer"})
+    source.insert(numbered(range(4)))
+    sync(rtdw, source)
+    rtdw.load([{"_table": "items", "_op": "delete", "n": 1}])
+    source.change(old=1, new=-1, gone=2)
+    assert "--resync" in rtdw.shell(f"{source.capture} | rtdw-load", status=65).stderr
+    assert rtdw.value("SELECT count(*) FROM items WHERE n = -1") == 0
+    rtdw.shell(f"{source.capture} --resync items | rtdw-load")
+    assert rtdw.rows("FROM items ORDER BY n") == [(-1,), (0,), (3,)]
 
 
 def test_kills_lose_nothing_double_nothing_and_split_no_transaction(rtdw, source):
@@ -154,10 +198,11 @@ def test_kills_lose_nothing_double_nothing_and_split_no_transaction(rtdw, source
 
     write()
     for _ in range(2):
-        running = rtdw.start(f"{source.capture} -f | tee stream | rtdw-load", stderr=subprocess.DEVNULL)
+        follow = "-f" if source.sends_changes else "-f --every 200ms"
+        running = rtdw.start(f"{source.capture} {follow} | tee stream | rtdw-load", stderr=subprocess.DEVNULL)
         write()
         stream = rtdw.folder / "stream"
-        eventually(lambda: stream.exists() and f'"n":{total - 1}' in stream.read_text().replace(" ", ""))  # noqa: B023
+        eventually(lambda: stream.exists() and re.search(f'"n": *"?{total - 1}', stream.read_text()))  # noqa: B023
         eventually(lambda: rtdw.run("query", "FROM items LIMIT 1", status=None).stdout)
         for _ in range(chance.randrange(1, 3)):
             write()
@@ -177,7 +222,7 @@ def test_types_are_the_same_from_snapshot_and_changes_and_a_column_may_be_added(
     sync(rtdw, source)
     source.insert([{"n": 2} | row])
     source.insert([{"n": 3}])
-    assert not sync(rtdw, source)["truncate"]
+    assert sync(rtdw, source)["truncate"] == (not source.sends_changes)
     expected = [{"n": 1} | row, {"n": 2} | row, {"n": 3} | dict.fromkeys(row)]
     assert rtdw.query("FROM items ORDER BY n") == expected
 
