@@ -27,10 +27,10 @@ def load(rtdw, crm, shop, flags=""):
     rtdw.shell(f"rtdw-order crm shop {flags} | rtdw-load")
 
 
-def kill_when_saved(rtdw, crm, shop, rows):
+def kill_when_saved(rtdw, crm, shop, rows, flags=""):
     save(rtdw, crm, shop)
     rtdw.load([])
-    process = rtdw.start("rtdw-order <(cat crm; sleep 99) <(cat shop; sleep 99) | rtdw-load")
+    process = rtdw.start(f"rtdw-order <(cat crm; sleep 99) <(cat shop; sleep 99) {flags} | rtdw-load")
     eventually(lambda: status(rtdw, "source", "snapshot_rows") == rows)
     rtdw.stop(process)
 
@@ -62,9 +62,12 @@ def test_children_are_saved_only_once_their_parents_have_come(rtdw):
     shop = [*opening("shop"), *snapshot(ORDERS | FOREIGN_KEY, order(1, 1)), hold("shop", "b")]
     crm = [*opening("crm"), *snapshot(CUSTOMERS, customer(1)), hold("crm", "a")]
     kill_when_saved(rtdw, crm, shop, {"crm": 1})
-    # Only the held part says what the key of customers is.
+    # Only the held part has the parent, and says what its key is. The children need not end to be saved.
     crm = [*resuming("crm", "a"), *commit("crm", 9)]
-    load(rtdw, crm, [*shop, *commit("shop", 5, order(2, 1))], "--reference orders.customer_id=customers")
+    flag = "--reference orders.customer_id=customers"
+    kill_when_saved(rtdw, crm, shop, {"crm": None, "shop": 1}, flag)
+    load(rtdw, opening("crm", "9"), [*resuming("shop", "b"), *commit("shop", 5, order(2, 1))], flag)
+    assert rtdw.value("SELECT count(*) FROM orders") == 2
     assert rtdw.rows("SELECT DISTINCT o._seq > c._seq FROM history.orders o, history.customers c") == [
         (True,)
     ]

@@ -124,6 +124,7 @@ class Merger:
             and lane is not own
             and not lane.is_full
             and (not lane.has_ended or self._is_broken(lane))
+            and not self._awaits_parents(lane)
         ]
         for lane in list(behind):
             if self._now - min(lane.heard_at, self._free_at(own.groups[0])) > self._options.max_wait:
@@ -132,6 +133,10 @@ class Merger:
                 )
                 behind.remove(lane)
         return behind
+
+    def _awaits_parents(self, lane: Lane) -> bool:
+        """Whether it is inside a large snapshot that others will overtake in any case."""
+        return bool(not lane.groups and lane.head.offered and self._references.orphans(lane.head))
 
     def _children_change_first(self, own: Lane, children: list[str]) -> bool:
         """Deletes go the other way round: within the tolerance, a parent leaves after its children."""

@@ -88,10 +88,12 @@ class Stored:
 class Parents:
     """The values that have arrived in some columns of one table."""
 
-    def __init__(self, stored: Stored, table: str, columns: Columns) -> None:
+    def __init__(self, stored: Stored, table: str, columns: Columns, is_held: bool) -> None:
+        """A table that `is_held` will reach the warehouse with keys that no input has shown."""
         self._stored, self._table, self._columns = stored, table, columns
         self._known: set[Key] = set()  # each as text, and as it was sent, which spares most keys a conversion
-        self._is_whole: bool | None = None  # whether `_known` has all that the warehouse had at the start
+        # Whether `_known` has all that the warehouse had at the start.
+        self._is_whole: bool | None = False if is_held else None
         self._awaited: set[str] = set()
         self._ask_at = 0.0
         self._failed: tuple[int, set[str]] = (0, set())  # what the table lacked, and at which `_seq`

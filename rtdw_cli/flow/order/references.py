@@ -56,6 +56,7 @@ class References:
         self._links: list[Link] | None = None
         self._used: set[tuple[str, Columns]] = set()  # children's columns that have held a value
         self._hopeful: set[str] = set()  # tables with a foreign key to one that no input has sent
+        self._held: set[str] = set()  # tables of which an earlier run has sent a part
 
     def clock_offset(self, source: str) -> float:
         return self._stored.source(source).gauges.get("clock_offset", 0)
@@ -75,6 +76,8 @@ class References:
         for table, shape in shapes.items():
             self._recall(table)
             self._keys[table], self._foreign[table] = shape.key, shape.references
+        self._held.update(shapes)
+        self._parents = {target: it for target, it in self._parents.items() if target[0] not in shapes}
         self._links = None
         return list(shapes)
 
@@ -180,7 +183,7 @@ class References:
 
     def _arrived(self, link: Link) -> Parents:
         if (target := (link.parent, link.to)) not in self._parents:
-            self._parents[target] = Parents(self._stored, *target)
+            self._parents[target] = Parents(self._stored, *target, is_held=link.parent in self._held)
         return self._parents[target]
 
     def _resolved(self, link: Link) -> Link:
