@@ -59,7 +59,9 @@ def rewound(snapshot: Snapshot, seq: int) -> Snapshot:
     return Snapshot(seq, tables, segments, snapshot.paths)
 
 
-def fingerprints(catalog: Catalog, snapshot: Snapshot, labels: Collection[str]) -> dict[str, str]:
+def fingerprints(
+    catalog: Catalog, snapshot: Snapshot, labels: Collection[str], reads_history: bool
+) -> dict[str, str]:
     """By input, all but its changes that a result depends on."""
     found = {}
     for table in snapshot.tables.values():
@@ -67,16 +69,17 @@ def fingerprints(catalog: Catalog, snapshot: Snapshot, labels: Collection[str]) 
             continue
         columns = [(column.id, column.label, column.type) for column in table.live_columns]
         # A mart's horizon moves whenever its rows change.
-        found[table.name] = json.dumps([table.id, columns, table.keys, table.erased, table.horizon])
+        horizon = table.horizon if reads_history or table.owner == OWNER else 0
+        found[table.name] = json.dumps([table.id, columns, table.keys, table.erased, horizon])
     if aggregates := _aggregates_in(labels):
         for name, entry in catalog.entries("agg").items():
             if f"agg.{name.lower()}" in aggregates:
-                found[f"agg.{name}"] = json.dumps(entry["definition"])
+                found[f"aggregate {name}"] = json.dumps(entry["definition"])
     return found
 
 
 def is_unbroken(snapshot: Snapshot, before: dict[str, str], now: dict[str, str], seq: int) -> bool:
-    """Whether the changes after a `_seq` are all there, to the same tables, and no column's name is reused."""
+    """Whether the changes after a `_seq` are all there, to the same tables, and reuse no column's name."""
     if before.keys() != now.keys() or not now.keys() <= snapshot.tables.keys():
         return False
     for name in now:

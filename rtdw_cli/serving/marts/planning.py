@@ -51,6 +51,8 @@ def explained(warehouse: Warehouse, name: str, quoting: bool = False) -> Iterato
     """Name the mart in any failure. Unless `quoting`, leave out the SQL that DuckDB quotes: it is ours."""
     try:
         yield
+    except duckdb.InterruptException:  # a signal, which must stop the other marts too
+        raise
     except duckdb.Error as error:
         failure = explain(warehouse, error)
         raise Failure(f"{name}: {failure}", failure.remedy if quoting else None) from error

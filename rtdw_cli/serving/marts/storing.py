@@ -15,7 +15,7 @@ from rtdw_cli.serving.marts.definition import OWNER, Definition
 from rtdw_cli.serving.marts.recipe import Changes, Whole
 from rtdw_cli.sql import spelling
 from rtdw_cli.sql.connection import Connection
-from rtdw_cli.sql.quoting import identifier, literal
+from rtdw_cli.sql.quoting import identifier, literal, read_parquet
 from rtdw_cli.stream import types
 from rtdw_cli.stream.shape import distinct_names
 from rtdw_cli.warehouse.folder import Warehouse, Written
@@ -132,7 +132,8 @@ class Store:
     def _write(self, table: Table, kind: str, select: str) -> Written:
         path = self._warehouse.new_file()
         copy = f"COPY ({select}) TO {literal(str(path))} (FORMAT parquet, PARQUET_VERSION v2)"
-        [(count,)] = self._connection.execute(copy).fetchall()
+        self._connection.execute(copy).fetchall()  # which gives no count if there is a PIVOT
+        [(count,)] = self._connection.execute(f"SELECT count(*) FROM {read_parquet([path])}").fetchall()
         segment = Segment(0, 0, kind, _layout(table)[0], count, deletes=0, first_seq=0, last_seq=0)
         return self._warehouse.seal(Written(segment, path))
 
