@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from rtdw_cli.amounts import short_size
+from rtdw_cli.commands import admin_changes
 from rtdw_cli.commands.runtime import (
     DEFAULT_WAREHOUSE,
     WarehouseOption,
@@ -17,6 +18,7 @@ from rtdw_cli.commands.runtime import (
 )
 
 app = new_app()
+app.add_typer(admin_changes.app)
 
 
 @app.callback(no_args_is_help=True)

@@ -71,7 +71,7 @@ def query(
     from rtdw_cli.sql import output
     from rtdw_cli.sql.files import read_sql
     from rtdw_cli.warehouse.folder import Warehouse
-    from rtdw_cli.warehouse.query import run_query
+    from rtdw_cli.warehouse.query import run_query, shortened_histories
 
     format_ = format_ or (Format.table if sys.stdout.isatty() else Format.ndjson)
     if format_ == Format.parquet and sys.stdout.isatty():
@@ -86,6 +86,8 @@ def query(
     }
     prepare = partial(with_aggregates, navigate=not detail, tell=_tell if explain else None)
     with Warehouse.open(warehouse) as opened:
+        for notice in shortened_histories(opened.catalog, sql):
+            say(notice)
         show = writers.get(format_, print_result)
         run_query(opened, sql, show, as_of, tz, one_result=format_ == Format.parquet, prepare=prepare)
 

@@ -18,10 +18,12 @@ from rtdw_cli.errors import Failure, UsageError
 from rtdw_cli.sources.source import pause
 from rtdw_cli.stream.events import Batch, Commit, Declared, Event, Open, Pause, Truncate
 from rtdw_cli.stream.writer import Writer, render, schema_line
+from rtdw_cli.warehouse import past
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.feed import Change, Feed
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.records import REJECTS
 
 Output = Callable[[Iterator[Event]], Iterator[Event]]  # gives each event back once it is written to stdout
 
@@ -75,6 +77,8 @@ def run_tail(warehouse: Warehouse, request: Request, output: Output, warn: Calla
             if not request.follow:
                 raise
             warn(f"{str(missing).removesuffix('.')} yet; waiting for it.")
+        if not (after or request.resync):
+            _tell_of_horizons(catalog, feed, request, warn)
         # A cursor that is under way must not pass over changes, whatever -n says.
         last = None if cursor and cursor.seq is not None and request.after is None else request.last
         if request.resync:
@@ -97,6 +101,17 @@ def _afresh(warehouse: Warehouse, feed: Feed, follow: bool) -> Generator[Change 
         yield from feed.whole(snapshot)
     if follow:
         yield from feed.follow(snapshot.seq)
+
+
+def _tell_of_horizons(catalog: Catalog, feed: Feed, request: Request, warn: Callable[[str], None]) -> None:
+    """For a reader who starts at the beginning of a log that has lost its beginning."""
+    for name, label in catalog.labels().items():
+        table = catalog.table(name) if feed.wants(name, label) else None
+        if table and table.horizon and (request.tables or not (table.is_derived or name == REJECTS)):
+            if request.after is not None:
+                past.check_horizon(table, request.after, f"The earliest: --from {table.horizon + 1}")
+            if request.last is None:
+                warn(f"{past.horizon_of(table)}, so the stream begins with the rows as they were then.")
 
 
 def drop_cursor(catalog: Catalog, name: str) -> None:

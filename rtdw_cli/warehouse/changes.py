@@ -8,6 +8,7 @@ from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import identifier, union
 from rtdw_cli.stream.shape import distinct_names
 from rtdw_cli.warehouse.era import Era
+from rtdw_cli.warehouse.past import check_log
 from rtdw_cli.warehouse.snapshot import Snapshot
 from rtdw_cli.warehouse.views import typed
 
@@ -15,15 +16,20 @@ from rtdw_cli.warehouse.views import typed
 class ChangeLog:
     """Each method gives a parenthesised SELECT of the changes with `after < _seq <= upto`, in no order.
 
-    DuckDB reads only the columns that a query takes from it.
+    DuckDB reads only the columns that a query takes from it. Unless it `may_have_gaps`, it refuses a range
+    whose changes have been erased or have expired.
     """
 
-    def __init__(self, connection: Connection, snapshot: Snapshot, name: str) -> None:
+    def __init__(
+        self, connection: Connection, snapshot: Snapshot, name: str, may_have_gaps: bool = False
+    ) -> None:
+        self._may_have_gaps = may_have_gaps
         self.table = snapshot.tables[name]
         self._eras = Era.all(connection, self.table, snapshot.files(name))
 
     def weighted(self, after: int, upto: int) -> str:
         """Rows as a query sees them, with a `_weight` of -1 for each old one and +1 for each new one."""
+        self._check(after, upto)
         columns = self.table.live_columns
         labels = distinct_names((column.label for column in columns), ["_weight", "_seq", "_ord", "_ts"])
         fields = "".join(
@@ -44,6 +50,7 @@ class ChangeLog:
         Under its alias is the new value, or for a delete the old one. Under `old_` and its alias is an
         update's old value. The deletes of one truncate share an `_ord`.
         """
+        self._check(after, upto)
         aliases = [column.alias for column in self.table.columns]
         new = "".join(f", new.{alias}" for alias in aliases)
         old = "".join(f", old.{alias} AS old_{alias}" for alias in aliases)
@@ -61,3 +68,7 @@ class ChangeLog:
                 f" FROM {ended} WHERE _end_op = 'delete'",
             ]
         return union(selects)
+
+    def _check(self, after: int, upto: int) -> None:
+        if after < upto and not self._may_have_gaps:
+            check_log(self.table, after)

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import pyarrow as pa
 import numpy as np
+import pyarrow as pa
 
 from rtdw_cli.errors import Failure
-from rtdw_cli.stream.shape import Shape
 from rtdw_cli.stream.events import Reject
+from rtdw_cli.stream.shape import Shape
 from rtdw_cli.warehouse import evolution, locks, rejects
 from rtdw_cli.warehouse.folder import Warehouse, Written
 from rtdw_cli.warehouse.pending import Part, Pending, PendingTable, Replacement
@@ -54,9 +55,9 @@ class Committer:
         """Commit under the next `seqs` numbers, and return the tables that changed.
 
         `also` runs in the catalog's transaction with the last of them, to store a position or refuse.
-        """
         With `on_strays`, a delete from a bag must match a row. If not, a database's commit is refused,
         and any other's keeps the delete in `rejects`.
+        """
         catalog = self.warehouse.catalog
         may_reject = on_strays and any(
             part.deletes and not part.shape.key for table in pending.tables.values() for part in table.parts
@@ -105,10 +106,10 @@ class _Draft:
         shift: int,
         snapshot: Callable[[], Snapshot],
         stack: ExitStack,
-    ) -> None:
         keep_strays: Callable[[list[Reject]], None] | None,
-        self._committer = committer
+    ) -> None:
         self._keep_strays = keep_strays
+        self._committer = committer
         self._warehouse = committer.warehouse
         self._stored = self._table = table
         self._changes = changes
@@ -129,7 +130,11 @@ class _Draft:
                 f"the table {self._table.name} mirrors the source {owner}, so {source} can't write it too.",
                 f"Give one of them its own tables: rtdw-load --prefix {source}_",
             )
-        for step in self._changes.steps:
+        steps = self._changes.steps
+        if source and not self._table.id and self._warehouse.catalog.entry(DROPPED, self._table.name) == source:
+            # Only a whole copy brings a dropped table back. Its changes alone would make a part of it.
+            steps = list(dropwhile(lambda step: not isinstance(step, Replacement), steps))
+        for step in steps:
             if isinstance(step, Replacement):
                 self._replace(step)
             else:
@@ -184,7 +189,7 @@ class _Draft:
             return []
         ids = {column.name: column.id for column in self._table.live_columns}
         layout = write_layout(
-            (ids[name], in_file, part.file_type(name)) for name, in_file in part.names.items()
+            (ids[name], in_file, part.file_type(name)) for name, in_file in part.names.items() if name in ids
         )
         era_number = len(self._table.keys) - 1
         segment = Segment(

@@ -327,10 +327,14 @@ class Era:
             name, held = layout.get(column.id, (None, wanted))
             value = converted(f"file.{identifier(name)}", held, wanted, column.via) if name else None
             fields.append(f"{value or f'NULL::{wanted}'} AS {column.alias}")
-        seq = _shifted("file._seq", [segment.seq_shift for segment in segments])
-        ord_ = _shifted("file._ord", [segment.ord_shift for segment in segments])
-        fields += [f"{seq} AS _seq", f"{ord_} AS _ord", "file._ts"]
-        if self.is_bag:
+        is_stamped = self.table.computed_at is None
+        seq = _shifted("file._seq" if is_stamped else "0::BIGINT", [each.seq_shift for each in segments])
+        ord_ = _shifted("file._ord" if is_stamped else "0::BIGINT", [each.ord_shift for each in segments])
+        ts = "file._ts" if is_stamped else f"make_timestamptz({self.table.last_ts}) AS _ts"
+        fields += [f"{seq} AS _seq", f"{ord_} AS _ord", ts]
+        if self.is_bag and not is_stamped:
+            fields.append("0::BIGINT AS _row")  # no row of it is ever deleted alone
+        elif self.is_bag:
             fields.append(f"coalesce(file._row, {ord_}) AS _row" if kind == REALTIME else "file._row")
         fields += [f"file.{name}" for name in _EXTRAS[kind]]
         select = f"SELECT {', '.join(fields)}{extra} FROM {read_parquet(path for _, path in files)} AS file"

@@ -8,6 +8,8 @@
   delete has it in `values` too. A `Commit` follows the last row of each `_seq`, with that number as its
   position, and one ends every range, rows or no rows. A large `_seq` spans many batches.
 - A `Truncate` comes only where a key changes, after the deletes of the table's rows, so it removes nothing.
+- The exception is a reader whom the log can't bring level: it has rows that were erased with their deletes,
+  or it starts from 0 and the start has expired. It first gets a `Truncate` and the table's rows as they were.
 """
 
 import tempfile
@@ -32,6 +34,7 @@ from rtdw_cli.warehouse.contents import present_rows
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.lanes import Lane, shape_of
+from rtdw_cli.warehouse.past import check_horizon
 from rtdw_cli.warehouse.query import explain
 from rtdw_cli.warehouse.records import REJECTS, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
@@ -57,6 +60,7 @@ class Feed:
         where: str | None = None,
         tz: str = "UTC",
     ) -> None:
+        self.resends = True  # if not, a reader whom the log can't bring level just goes on from there
         self._warehouse = warehouse
         self._source = source
         self._named = set(tables)
@@ -112,12 +116,16 @@ class Feed:
                 Era.all(self._connection, each, snapshot.files(each.name)) for each in self._chosen(snapshot)
             ]
             all_eras = [era for eras in tables for era in eras]
-            if last is None:
-                lanes, skipped = self._lanes(all_eras, after, upto), 0
-            else:
-                lanes, skipped = self._last(all_eras, after, upto, last)
+            start = self._start([eras[-1].table for eras in tables], after, upto)
             for eras in tables:
-                yield from self._declare(self._era_at(eras, after), after)
+                yield from self._declare(self._era_at(eras, start), start)
+            if self.resends and last is None and after < upto:
+                stale = [eras for eras in tables if start > after or eras[-1].table.was_erased_at(after)]
+                yield from self._resend(stale, start)
+            if last is None:
+                lanes, skipped = self._lanes(all_eras, start, upto), 0
+            else:
+                lanes, skipped = self._last(all_eras, start, upto, last)
             unclosed = yield from self._batches(lanes, skipped)
             self._budget.clear()
         except duckdb.Error as error:
@@ -148,6 +156,20 @@ class Feed:
                 yield Batch([replace(rows, lines=lines, tx=pa.repeat(seq, len(rows)))])
         self._line += 1
         yield Batch([], [Commit(self._source, str(seq))], np.array([self._line - 1]))
+
+    @staticmethod
+    def _start(tables: list[Table], after: int, upto: int) -> int:
+        """The `_seq` after which the log is read. Only a reader with nothing yet may start further on."""
+        start = after or min(max((table.horizon for table in tables), default=0), upto)
+        for table in tables if after < upto else ():
+            check_horizon(table, start, "Start from a later point, or take the tables whole: --resync")
+        return start
+
+    def _resend(self, tables: list[list[Era]], seq: int) -> Iterator[Change]:
+        """Replace these tables with their rows at a `_seq`. The next commit covers it."""
+        yield from (Truncate(eras[-1].table.name, seq) for eras in tables)
+        eras = [era for each in tables for era in each if era.files]
+        yield from self._batches([Lane.image(era, seq, self._condition, self._budget) for era in eras], 0)
 
     def _chosen(self, snapshot: Snapshot) -> list[Table]:
         tables = [table for table in snapshot.tables.values() if self.wants(table.name, table.label)]

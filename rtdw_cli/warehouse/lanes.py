@@ -26,8 +26,9 @@ from rtdw_cli.stream.shape import Shape
 from rtdw_cli.warehouse.budget import Budget, row_bytes
 from rtdw_cli.warehouse.conditions import Condition
 from rtdw_cli.warehouse.era import Era
-from rtdw_cli.warehouse.records import DELTA, REALTIME, StoredColumn
+from rtdw_cli.warehouse.records import DELTA, REALTIME, Frozen, StoredColumn
 from rtdw_cli.warehouse.turns import Chunks, spooled, turns
+from rtdw_cli.warehouse.views import seen_at
 
 _CHUNK_ROWS = 16_384
 _CHUNK_BYTES = 2 << 20
@@ -96,6 +97,16 @@ class Lane:
         is_plain = not (reads_op or era.table.disordered)
         new = filtered(new_rows(era)) if is_plain else in_slices(new_rows)
         return cls(era, new, in_slices(old_rows), is_plain and condition is None, budget, width, has_before)
+
+    @classmethod
+    def image(cls, era: Era, seq: int, condition: Condition | None, budget: Budget) -> Self:
+        """The rows that were there at a `_seq`, as inserts of that `_seq`."""
+        values = "".join(f", {column.alias}" for column in era.table.columns)
+        stamps = f"{seq}::BIGINT AS _seq, 2 * _ord AS _ord, _ts, 'insert' AS _op"
+        rows = f"(SELECT {stamps}{values} FROM (FROM {era.versions()} WHERE {seen_at(Frozen(seq))}))"
+        empty = cls.of(era.only([]), seq, seq, None, budget)
+        new = condition.filter(era.table, rows) if condition else rows
+        return replace(empty, era=era, new=new, may_be_ordered=False, width=row_bytes(era))
 
     @cached_property
     def shape(self) -> Shape:

@@ -25,7 +25,10 @@ class Rewrite:
 
 
 class EraSweep:
-    def __init__(self, warehouse: Warehouse, era: Era, advance: Callable[[int], None]) -> None:
+    def __init__(
+        self, warehouse: Warehouse, era: Era, advance: Callable[[int], None], worth: float = WORTH_MERGING
+    ) -> None:
+        self._worth = worth
         self._warehouse = warehouse
         self._era = era
         self._advance = advance
@@ -38,8 +41,7 @@ class EraSweep:
         ranges, bases = self._slots()
         counts = self._counts(ranges, era.of_kind(DELTA, REALTIME))
         merged = [
-            bool(counts.get(slot))
-            and counts[slot] >= WORTH_MERGING * sum(segment.rows for segment, _ in files)
+            bool(counts.get(slot)) and counts[slot] >= self._worth * sum(segment.rows for segment, _ in files)
             for slot, files in enumerate(bases)
         ]
         taken = []

@@ -1,12 +1,13 @@
 """Points in the past: what `--as-of` means, and freezing one under a name."""
 
 import re
+from datetime import UTC, datetime, timedelta
 
 from rtdw_cli.errors import Failure, UsageError
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import literal
 from rtdw_cli.warehouse.catalog import Catalog
-from rtdw_cli.warehouse.records import Frozen
+from rtdw_cli.warehouse.records import Frozen, Table
 
 _SEQ = re.compile(r"[0-9]+")
 
@@ -28,6 +29,36 @@ def resolve(catalog: Catalog, connection: Connection, point: str, latest: int) -
     )
 
 
+def horizon_of(table: Table) -> str:
+    """In words, for a table that has one."""
+    if table.computed_at is not None:
+        return f"{table.label} keeps no history, and was last built at _seq {table.computed_at}"
+    time = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=table.horizon_ts or 0)
+    return f"the history of {table.label} has expired up to _seq {table.horizon} ({time.isoformat()})"
+
+
+def check_reach(table: Table, point: Frozen) -> None:
+    if not table.reaches(point):
+        raise Failure(
+            f"{horizon_of(table)}, so what it held before is not known.",
+            "Choose that point or a later one, or a snapshot that was frozen in time.",
+        )
+
+
+def check_horizon(table: Table, after: int, remedy: str | None = None) -> None:
+    if after < table.horizon:
+        raise Failure(f"{horizon_of(table)}, so the changes after _seq {after} are incomplete.", remedy)
+
+
+def check_log(table: Table, after: int, remedy: str | None = None) -> None:
+    """Refuse a reader whom the changes after a `_seq` would not bring up to date."""
+    check_horizon(table, after, remedy)
+    if table.was_erased_at(after):
+        raise Failure(
+            f"rows that {table.label} had at _seq {after} are erased, and so are their deletes.", remedy
+        )
+
+
 def check_name(catalog: Catalog, connection: Connection, name: str) -> None:
     if not name.strip() or _SEQ.fullmatch(name) or _microseconds(connection, name) is not None:
         raise UsageError(
@@ -42,6 +73,9 @@ def check_name(catalog: Catalog, connection: Connection, name: str) -> None:
 def freeze(catalog: Catalog, connection: Connection, name: str, point: Frozen) -> None:
     with catalog.transaction():
         check_name(catalog, connection, name)
+        for table in filter(None, map(catalog.table, catalog.labels())):
+            if not table.is_derived:  # a mart keeps no history at all
+                check_reach(table, point)
         catalog.put_entry("frozen", name, point._asdict())
 
 

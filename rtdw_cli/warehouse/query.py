@@ -11,8 +11,9 @@ from rtdw_cli.errors import Failure, UsageError
 from rtdw_cli.sql import statements
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.warehouse import past
+from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.views import create_views, mentioned_in
+from rtdw_cli.warehouse.views import create_views, mentioned_in, named_in
 
 _LISTED_TABLES = 30
 
@@ -59,6 +60,13 @@ def run_query(
                     show(result)
     except duckdb.Error as error:
         raise explain(warehouse, error, as_of is not None) from error
+
+
+def shortened_histories(catalog: Catalog, sql: str) -> Iterator[str]:
+    """What to tell someone whose SQL reads a history that has lost its beginning."""
+    for name, label in catalog.labels().items() if named_in(sql, "history") else ():
+        if named_in(sql, label) and (table := catalog.table(name)) and table.horizon:
+            yield f"{past.horizon_of(table)}, so versions that ended by then are missing."
 
 
 def explain(warehouse: Warehouse, error: duckdb.Error, in_the_past: bool = False) -> Failure:

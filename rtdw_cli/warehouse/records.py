@@ -77,8 +77,12 @@ class Table(NamedTuple):
     # Each _seq whose deletes are of rows that grew too old, and which aggregates therefore pass over.
     expiries: tuple[int, ...] = ()
     expired_before: int | None = None  # those rows' times were below this, in microseconds
+    expired_by: int | None = None  # the id of the column that had them
     ignored: tuple[str, ...] = ()  # columns that were dropped here, though the source still sends them
     former_names: tuple[str, ...] = ()
+    # Of a mart: the _seq that its rows were computed at. It keeps no history, so its horizon is its last_seq.
+    # Its files have no stamps, and its base is one file, in its own order and without bounds.
+    computed_at: int | None = None
 
     @property
     def is_derived(self) -> bool:
@@ -112,7 +116,8 @@ class Table(NamedTuple):
     def reaches(self, point: "Frozen") -> bool:
         """Whether no version that the table had at a point has expired."""
         is_late = point.time is None or self.horizon_ts is None or point.time >= self.horizon_ts
-        return (point.seq >= self.horizon and is_late) or point in self.spared
+        first = self.horizon if self.computed_at is None else self.computed_at
+        return (point.seq >= first and is_late) or point in self.spared
 
 
 class Segment(NamedTuple):

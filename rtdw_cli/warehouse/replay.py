@@ -110,7 +110,9 @@ class _Replay:
             for type_ in [rows.shape.columns[column.name].type]
         )
         since = min(origins["_seq"].to_pylist()) - 1
-        later = ChangeLog(self._connection, self._snapshot, rows.table).weighted(since, self._snapshot.seq)
+        later = ChangeLog(self._connection, self._snapshot, rows.table, may_have_gaps=True).weighted(
+            since, self._snapshot.seq
+        )
         self._connection.register("replayed", pa.table(keys | places))
         found = self._connection.sql(f"""
             SELECT place FROM replayed SEMI JOIN {later} AS later

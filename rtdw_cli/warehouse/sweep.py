@@ -1,6 +1,7 @@
 """Sweeping: the real-time partition of every table into the static one, at one `_seq`."""
 
 import time
+from collections.abc import Collection
 from typing import NamedTuple
 
 from rtdw_cli.errors import TryAgain
@@ -9,8 +10,8 @@ from rtdw_cli.sql.connection import connect
 from rtdw_cli.warehouse import locks, past
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.merging import EraSweep, Rewrite
-from rtdw_cli.warehouse.records import REALTIME
+from rtdw_cli.warehouse.merging import WORTH_MERGING, EraSweep, Rewrite
+from rtdw_cli.warehouse.records import DELTA, REALTIME
 
 _MEMORY = "550MB"
 
@@ -45,14 +46,23 @@ def sweep_partition(
         return swept
 
 
-def _sweep(warehouse: Warehouse, report: Report) -> Swept:
+def merge_fully(warehouse: Warehouse, names: Collection[str]) -> None:
+    """With other sweeps kept out, sweep just these tables, so that each ended version is in a closed file."""
+    _sweep(warehouse, unreported, names)
+
+
+def _sweep(warehouse: Warehouse, report: Report, fully: Collection[str] | None = None) -> Swept:
     catalog = warehouse.catalog
-    with warehouse.snapshot() as snapshot, connect(warehouse.scratch / "spill", _MEMORY) as connection:
+    due, worth = ([REALTIME], WORTH_MERGING) if fully is None else ([REALTIME, DELTA], 0)
+    with (
+        warehouse.snapshot(lambda name, _: fully is None or name in fully) as snapshot,
+        connect(warehouse.scratch / "spill", _MEMORY) as connection,
+    ):
         eras = [
             era
             for name, table in snapshot.tables.items()
             for era in Era.all(connection, table, snapshot.files(name))
-            if era.of_kind(REALTIME)
+            if era.of_kind(*due)
         ]
         sizes = [sum(segment.rows for segment, _ in era.of_kind(REALTIME)) for era in eras]
         rewrites: list[Rewrite] = []
@@ -65,7 +75,7 @@ def _sweep(warehouse: Warehouse, report: Report) -> Swept:
                 report(name, done, sum(sizes))
 
             advance(0)
-            rewrites.append(EraSweep(warehouse, era, advance).run())
+            rewrites.append(EraSweep(warehouse, era, advance, worth).run())
         removed = [segment for rewrite in rewrites for segment in rewrite.removed]
         with catalog.transaction():
             if not catalog.has_segments(removed):
@@ -74,5 +84,6 @@ def _sweep(warehouse: Warehouse, report: Report) -> Swept:
             warehouse.publish(written for rewrite in rewrites for written in rewrite.added)
             for table_id in {era.table.id for era in eras}:
                 catalog.mark_swept(table_id, snapshot.seq)
-            catalog.put_entry("sweep", "last", {"seq": snapshot.seq, "at": time.time()})
+            if fully is None:
+                catalog.put_entry("sweep", "last", {"seq": snapshot.seq, "at": time.time()})
     return Swept(snapshot.seq, sum(sizes))

@@ -1,17 +1,19 @@
 """A snapshot's tables as users see them in SQL: `T`, `realtime.T`, `static.T` and `history.T`."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 
 from rtdw_cli.sql.casting import in_own_type
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import identifier
 from rtdw_cli.stream.shape import distinct_names
+from rtdw_cli.warehouse import past
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.records import BASE, DELTA, REALTIME, REJECT_COLUMNS, REJECTS, Frozen, StoredColumn
 from rtdw_cli.warehouse.snapshot import Snapshot
 
 PARTS = ("realtime", "static", "history")
-_HISTORY = {
+HISTORY_STAMPS = {
     "_seq": "_seq",
     "_valid_from": "_ts",
     "_valid_to": "_end_ts",
@@ -35,6 +37,28 @@ def typed(column: StoredColumn, value: str | None = None) -> str:
     return in_own_type(value or column.alias, column.type)
 
 
+def named_in(sql: str, label: str) -> bool:
+    """Stricter than `mentioned_in`: the name is there as a word."""
+    name = re.escape(label.lower().replace('"', "").split(".")[-1])
+    return bool(re.search(rf"(?<!\w){name}(?!\w)", sql.lower().replace('""', "")))
+
+
+def seen_at(point: Frozen) -> str:
+    """The condition on versions that were current at a point."""
+    began, ended = f"_seq <= {point.seq}", f"_end_seq <= {point.seq}"
+    if point.time is not None:
+        began += f" AND _ts <= make_timestamptz({point.time})"
+        ended += f" AND _end_ts <= make_timestamptz({point.time})"
+    return f"{began} AND ({ended}) IS NOT TRUE"
+
+
+def has_aged(column: StoredColumn, value: str, cutoff: int) -> str:
+    """The condition that a time is before one in microseconds. With no zone it is UTC; a day must be over."""
+    time = f"CAST({value} AS TIMESTAMP) + INTERVAL 1 DAY" if column.type == "date" else value
+    limit = f"make_timestamp{'tz' * (column.type == 'timestamptz')}({cutoff}::BIGINT)"
+    return f"coalesce({time} {'<=' if column.type == 'date' else '<'} {limit}, false)"
+
+
 class TableViews:
     """The SELECTs for one table."""
 
@@ -52,16 +76,12 @@ class TableViews:
 
     def image(self) -> str:
         """The present, or the past if there is an `as_of`."""
-        if self._as_of is None or (self._as_of.time is None and self._as_of.seq >= self.table.last_seq):
+        unchanged_from = self.table.last_seq if self.table.computed_at is None else self.table.computed_at
+        if self._as_of is None or (self._as_of.time is None and self._as_of.seq >= unchanged_from):
             return self._select([self.eras[-1].present()], self.columns)
-        seq, time = self._as_of
-        began, ended = f"_seq <= {seq}", f"_end_seq <= {seq}"
-        if time is not None:
-            began += f" AND _ts <= make_timestamptz({time})"
-            ended += f" AND _end_ts <= make_timestamptz({time})"
-        return self._select(
-            (f"{era.versions()} WHERE {began} AND ({ended}) IS NOT TRUE" for era in self.eras), self.columns
-        )
+        past.check_reach(self.table, self._as_of)
+        seen = seen_at(self._as_of)
+        return self._select((f"{era.versions()} WHERE {seen}" for era in self.eras), self.columns)
 
     def static(self) -> str:
         """The table as the last sweep left it."""
@@ -85,7 +105,7 @@ class TableViews:
             relations = [
                 f"(SELECT * REPLACE ({ends}) FROM {relation} WHERE {known})" for relation in relations
             ]
-        return self._select(relations, columns, _HISTORY)
+        return self._select(relations, columns, HISTORY_STAMPS)
 
     def _select(
         self, relations: Iterable[str], columns: Sequence[StoredColumn], stamps: dict[str, str] | None = None
@@ -111,6 +131,8 @@ def create_views(connection: Connection, snapshot: Snapshot, sql: str, as_of: Fr
             f"CREATE OR REPLACE MACRO rtdw_seq() AS {as_of.seq if as_of else snapshot.seq}::BIGINT"
         )
     for name, table in snapshot.tables.items():
+        if as_of and not table.reaches(as_of) and not named_in(sql, table.label):
+            continue  # it must not stop a query of other tables
         views = TableViews(connection, snapshot, name, as_of)
         label = identifier(table.label)
         selects = {"realtime": views.realtime, "static": views.static, "history": views.history}

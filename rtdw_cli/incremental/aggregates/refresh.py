@@ -18,11 +18,12 @@ from rtdw_cli.incremental.core import delta, state
 from rtdw_cli.incremental.core.delta import Input, Inputs
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import identifier, literal
+from rtdw_cli.stream.types import MOMENTS
 from rtdw_cli.warehouse.changes import ChangeLog
 from rtdw_cli.warehouse.cursors import Cursor
-from rtdw_cli.warehouse.records import Frozen
+from rtdw_cli.warehouse.records import Frozen, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
-from rtdw_cli.warehouse.views import TableViews
+from rtdw_cli.warehouse.views import TableViews, has_aged
 
 WORK = "rtdw_work"  # the schema of working tables
 _MANY_CHANGES = 200_000
@@ -57,13 +58,11 @@ class Refresh:
         self.snapshot = snapshot
         self.cursor = cursor
         self.aggregate = _replanned(snapshot, aggregate, spill)
-        self.afresh = (
-            cursor.seq is None
-            or as_of is not None
-            or _basis(self.aggregate) != _basis(aggregate)
-            or self.is_behind_by(_WORTH_STARTING_AFRESH)
-        )
         self._as_of = as_of
+        self._inputs = [snapshot.tables[each.name] for each in self.aggregate.inputs.values()]
+        # Once rows have expired, what is stored is the only record of them.
+        self.expiries = [seq for table in self._inputs for seq in table.expiries if seq <= self._upto]
+        self.afresh = cursor.seq is None or self._starts_afresh(cursor.seq, aggregate)
         self._all_levels = all_levels
         self._touched: dict[str, Touched | None] = {}
 
@@ -140,11 +139,42 @@ class Refresh:
         finally:
             self.connection.execute(f"SET TimeZone = {literal(was)}")
 
+    @property
+    def _upto(self) -> int:
+        return self._as_of.seq if self._as_of else self.snapshot.seq
+
+    def _starts_afresh(self, seq: int, stored: Aggregate) -> bool:
+        is_cut_off = _basis(self.aggregate) != _basis(stored) or any(
+            table.has_gap(min(seq, self._upto)) for table in self._inputs
+        )
+        if not self.expiries:
+            return is_cut_off or self._as_of is not None or self.is_behind_by(_WORTH_STARTING_AFRESH)
+        has_later_expiry = any(each > self._upto for table in self._inputs for each in table.expiries)
+        if self._as_of and (is_cut_off or has_later_expiry or self._as_of.time is not None):
+            raise Failure(
+                f"the aggregate {stored.name} counts expired rows, so it can't be computed for then.",
+                f'What it stored at each run is in history."{stored.levels[0].result_table}".',
+            )
+        if is_cut_off:
+            raise Failure(
+                f"the aggregate {stored.name} must be built anew, but counts rows that have expired.",
+                f"To build it from the rows that are left: rtdw-agg run --rebuild {stored.name}",
+            )
+        return False
+
+    def _open_buckets(self, level: Level, differences: str) -> str:
+        """A measure that needs its group's rows can't follow changes to a bucket that has lost some."""
+        cutoffs = [table.expired_before for table in self._inputs if table.expired_before is not None]
+        if not (self.expiries and level.grain and level.plan.needs_rows):
+            return differences
+        cutoff = self.aggregate.calendar.moment(max(cutoffs))
+        return f"(FROM {differences} WHERE ({BUCKET} < {cutoff}) IS NOT TRUE)"
+
     def _level_or_afresh(self, level: Level) -> Touched | None:
         try:
             return self._level(level)
         except _BAD_VALUE:
-            if self.afresh or len(self.aggregate.plan.sources) == 1:
+            if self.afresh or self.expiries or len(self.aggregate.plan.sources) == 1:
                 raise
             # Changes to a join pair new rows with old ones, which the SQL may never have had to meet.
             self.afresh, self._touched = True, {}
@@ -167,7 +197,9 @@ class Refresh:
             label: Input(self.detail[label].present if has_joins else label, self._changes.get(label))
             for label in self.aggregate.inputs
         }
-        differences = self.keep(f"{level.name} differences", state.differences(plan, inputs))
+        differences = self.keep(
+            f"{level.name} differences", self._open_buckets(level, state.differences(plan, inputs))
+        )
         if not self._has_rows(differences):
             return None
         old = self._old(level, differences)
@@ -234,12 +266,18 @@ class Refresh:
     @cached_property
     def _changes(self) -> dict[str, str]:
         """Of the tables that have any that matter."""
-        after, found = self.cursor.seq or 0, {}
+        (after, upto), found = sorted([self.cursor.seq or 0, self._upto]), {}
         for label, table in self.aggregate.inputs.items():
             if self.snapshot.tables[table.name].last_seq > after:
-                weighted = ChangeLog(self.connection, self.snapshot, table.name).weighted(
-                    after, self.snapshot.seq
-                )
+                weighted = ChangeLog(self.connection, self.snapshot, table.name).weighted(after, upto)
+                if self.expiries:
+                    sign = (
+                        "" if upto == self._upto else "-"
+                    )  # the past is what is stored, less what came since
+                    weighted = f"""(
+                        SELECT * REPLACE ({sign}_weight AS _weight) FROM {weighted}
+                        WHERE {_is_counted(self.snapshot.tables[table.name])}
+                    )"""
                 net = self.keep(
                     f"{self.aggregate.name} {label} changes", delta.net(self.aggregate.plan, label, weighted)
                 )
@@ -249,6 +287,18 @@ class Refresh:
 
     def _has_rows(self, relation: str) -> bool:
         return bool(self.connection.execute(f"SELECT 1 FROM {relation} LIMIT 1").fetchall())
+
+
+def _is_counted(table: Table) -> str:
+    """Not the deletes of rows that expire, nor later changes to rows so old: they may be those, sent again."""
+    if not table.expiries:
+        return "true"
+    passed = [f"_seq IN ({', '.join(map(str, table.expiries))})"]
+    for column in table.live_columns:
+        if column.id == table.expired_by and column.type in MOMENTS and table.expired_before is not None:
+            aged = has_aged(column, identifier(column.label), table.expired_before)
+            passed.append(f"(_seq > {table.expiries[-1]} AND {aged})")
+    return f"NOT ({' OR '.join(passed)})"
 
 
 def _among(level: Level, rows: str, groups: str) -> str:

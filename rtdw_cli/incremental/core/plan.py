@@ -80,6 +80,11 @@ class Plan(msgspec.Struct, frozen=True):
         return all(part.method == Method.WEIGHTS for part in self.parts)
 
     @property
+    def needs_rows(self) -> bool:
+        """Whether some change to a group can call for all its rows."""
+        return any(part.method != Method.WEIGHTS for part in self.parts)
+
+    @property
     def rolls_up(self) -> bool:
         return all(part.method != Method.ROWS for part in self.parts)
 

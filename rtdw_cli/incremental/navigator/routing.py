@@ -38,6 +38,8 @@ class Navigator:
         for aggregate, cursor in held:
             with self._noting([aggregate.name]):
                 refresh = Refresh(connection, snapshot, aggregate, cursor, spill)
+                if refresh.expiries:
+                    raise Mismatch("it also counts rows that have expired")
                 if refresh.afresh or refresh.is_behind_by(_WORTH_CATCHING_UP):
                     raise Mismatch("it is so far behind that the detail is quicker; run rtdw-agg run")
                 self._refreshes.append(refresh)

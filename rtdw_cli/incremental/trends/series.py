@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import duckdb
 import numpy as np
 
 from rtdw_cli.errors import Failure, UsageError
@@ -22,6 +23,13 @@ class Matrix(NamedTuple):
     empty: Floats  # 1 where a bucket has no row, 0 where it has; NaN before the group's first
 
 
+def group_name(aggregate: Aggregate, rows: duckdb.DuckDBPyRelation) -> str:
+    """SQL for the JSON object that a group of these rows goes by."""
+    types = dict(zip(rows.columns, rows.types, strict=True))
+    columns = aggregate.group_columns
+    return spelling.json_object([(each, spelling.as_json(identifier(each), types[each])) for each in columns])
+
+
 class Series:
     """Copies what is needed of a view, so that the snapshot need not stay open."""
 
@@ -32,7 +40,6 @@ class Series:
         self._adds_up = measure.kind != "other"
         view = f"agg.{identifier(level.name)}"
         rows = connection.sql(f"FROM {view} WHERE NOT is_open AND isfinite(bucket)")
-        types = dict(zip(rows.columns, rows.types, strict=True))
         columns = aggregate.group_columns
         if where is not None:
             # A condition on a measure would make gaps, and they would be taken for silence.
@@ -40,9 +47,7 @@ class Series:
                 raise UsageError(f"--where chooses groups, and {aggregate.name} has none.")
             rows.project(", ".join(map(identifier, columns))).filter(where).limit(0).fetchall()
             rows = rows.filter(where)
-        group = spelling.json_object(
-            [(each, spelling.as_json(identifier(each), types[each])) for each in columns]
-        )
+        group = group_name(aggregate, rows)
         connection.execute("DROP TABLE IF EXISTS trend_points")
         rows.project(
             f"{group} AS name, epoch_us(bucket) AS start, CAST({identifier(measure.name)} AS DOUBLE) AS value"

@@ -19,11 +19,12 @@ def aggregate_sources(
         aggregate = from_entry(entry)
         tables = [catalog.table(each.name) for each in aggregate.inputs.values()]
         lineage = repr((aggregate.definition, [table and table.shape.types for table in tables]))
+        has_gap = any(table and table.has_gap(after) for table in tables)
         for level in aggregate.levels:
             plain = level.result_table.lower()
             for name in wanted.keys() & {plain, plain + TO_DATE}:
                 source = earlier.get(name)
-                if source is None or source.lineage != lineage:
+                if source is None or source.lineage != lineage or has_gap:
                     source = Source({}, (), partial(identifier, name), lineage, has_log=False)
                 source.reads_clock = level.grain is not None and (name != plain or "is_open" in wanted[name])
                 source.has_moved = any(table is None or table.last_seq > after for table in tables)

@@ -135,7 +135,8 @@ class Stored:
             for name, table in snapshot.tables.items():
                 label = table.label.lower()
                 known = earlier.get(label)
-                if known and known.fits(table, wanted[label]):
+                has_gap = self.seq > after and table.has_gap(after)
+                if known and known.fits(table, wanted[label]) and not has_gap:
                     self.tables[label] = earlier.pop(label)
                     known.advance(snapshot, self.seq)
                 else:

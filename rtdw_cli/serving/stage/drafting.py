@@ -10,13 +10,15 @@ import duckdb
 from rtdw_cli.errors import Failure
 from rtdw_cli.serving.stage.extracts import Extractor
 from rtdw_cli.serving.stage.flat_file import Contents, FlatFile, Label
-from rtdw_cli.serving.stage.ledger import Cycle
+from rtdw_cli.serving.stage.ledger import Cycle, StagedFile
 from rtdw_cli.serving.stage.outbox import Outbox, manifest_name
 from rtdw_cli.serving.stage.settings import Settings
 from rtdw_cli.sql.connection import connect
+from rtdw_cli.warehouse import past
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.query import explain
-from rtdw_cli.warehouse.views import mentioned_in
+from rtdw_cli.warehouse.snapshot import Snapshot
+from rtdw_cli.warehouse.views import mentioned_in, named_in
 
 # DuckDB spills, but it holds 2,048 rows at a time however large they are. So wide rows may need a second try.
 MEMORY = "250MB"
@@ -57,6 +59,22 @@ def draft(warehouse: Warehouse, outbox: Outbox, settings: Settings, cycle: Cycle
     return rows
 
 
+def _check_range(warehouse: Warehouse, snapshot: Snapshot, settings: Settings, file: StagedFile) -> None:
+    """Refuse a file of changes that would leave its consumer's copy wrong."""
+    if settings.mode == "full" or (settings.mode == "net" and not file.after):
+        return
+    tables = [table for table in snapshot.tables.values() if table.label == file.table]
+    if settings.query:
+        from rtdw_cli.incremental.aggregates.reading import tables_behind
+
+        tables = [table for table in snapshot.tables.values() if named_in(settings.query, table.label)]
+        tables += filter(None, map(warehouse.catalog.table, tables_behind(warehouse, settings.query)))
+    # A cycle that is issued again is meant to lack what has been erased since.
+    check = past.check_horizon if file.sha256 else past.check_log
+    for table in tables:
+        check(table, file.after, "Stage one cycle with --mode full, and go on from there.")
+
+
 def _only_writes(settings: Settings) -> bool:
     return settings.mode == "changes" and not settings.query
 
@@ -78,6 +96,7 @@ def _write_files(
         names = {table.label: name for name, table in snapshot.tables.items()}
         written = []
         for file in cycle.files:
+            _check_range(warehouse, snapshot, settings, file)
             if settings.query:
                 extract = extractor.query(settings.query, settings.mode, file.after)
             elif file.table in names:

@@ -61,7 +61,9 @@ class Extractor:
             order = ", ".join(f"#{views.columns.index(each) + 1}" for each in _steady_key(views.table))
             return Extract(f"({views.image()})", [each.label for each in views.columns], order or "ALL")
         if mode == "net":
-            return self._net(ChangeLog(self.connection, self.snapshot, name), views.columns, after)
+            return self._net(
+                ChangeLog(self.connection, self.snapshot, name, may_have_gaps=True), views.columns, after
+            )
         span = after, self.upto
         changes = EveryChange(*self._log_reader, self.snapshot, name, views.columns, span)
         return Extract(

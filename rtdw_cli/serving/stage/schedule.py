@@ -100,10 +100,8 @@ class Runner:
             connect(feed.warehouse.temporary / "spill", MEMORY) as connection,
             feed.warehouse.snapshot(lambda name, label: name in names) as snapshot,
         ):
-            changes = union(
-                f"SELECT _seq FROM {ChangeLog(connection, snapshot, name).paired(after, upto)}"
-                for name in names
-            )
+            logs = (ChangeLog(connection, snapshot, name, may_have_gaps=True) for name in names)
+            changes = union(f"SELECT _seq FROM {log.paired(after, upto)}" for log in logs)
             found = connection.sql(
                 f"SELECT _seq, count(*) AS n FROM {changes} GROUP BY 1 ORDER BY 1"
             ).fetchnumpy()

@@ -1,0 +1,83 @@
+"""The copies of a table's rows that an erasure can't reach, as far as the catalog knows of them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from rtdw_cli.serving.admin.dependents import Reader, aggregates_reading, cursors_reading, marts_reading
+from rtdw_cli.sql.connection import Connection
+from rtdw_cli.warehouse import locks
+from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.records import Table
+
+
+class Export(NamedTuple):
+    kind: str
+    name: str
+    advice: str
+
+
+def exports_of(warehouse: Warehouse, table: Table, span: tuple[int, int]) -> Iterator[Export]:
+    """A reader whose cursor is within `span` has the rows, and has not had their deletes."""
+    catalog = warehouse.catalog
+    source = table.owner or "the input that was loaded"
+    yield Export("source", source, "Erase the rows there too: if they are sent again, they come back.")
+    aggregates = aggregates_reading(catalog, [table.name])
+    own = [name for aggregate in aggregates for name in aggregate.tables]
+    readers = {str(each): each for each in cursors_reading(warehouse, table)}
+    for derived in filter(None, map(catalog.table, own)):
+        readers = {str(each): each for each in cursors_reading(warehouse, derived)} | readers
+    for reader in readers.values():
+        yield _followed(reader, is_behind=span[0] <= reader.seq < span[1])
+    for mart in marts_reading(warehouse, [table.name, *own]):
+        for target in mart.targets:
+            advice = (
+                f"It is rewritten from mart.{mart.name}, but its free space and its backups are not ours."
+            )
+            yield Export("mart target", target, advice)
+    for aggregate in aggregates if table.expiries else ():
+        advice = f"It keeps what expired rows added. To drop that: rtdw-agg run --rebuild {aggregate.name}"
+        yield Export("aggregate", aggregate.name, advice)
+    for folder in catalog.entries("backup"):
+        yield Export("backup", folder, "Back up to it again, or erase there with -w.")
+    for folder in catalog.entries("dispatch-spool"):
+        yield Export("spool", folder, "It is a warehouse of its own: erase there with -w.")
+    for scratch in (warehouse.folder / "scratch").iterdir():
+        if scratch != warehouse.scratch and _is_in_use(scratch):
+            yield Export(
+                "uncommitted", str(scratch), "A command is at work there. Erase again when it has ended."
+            )
+
+
+def definitions_with(warehouse: Warehouse, connection: Connection, telling: str) -> Iterator[Export]:
+    """Catalog entries, such as a cursor's condition, that spell out one of the texts in a table."""
+    for (text,) in connection.execute(f"FROM {telling} LIMIT 1000").fetchall():
+        found = "SELECT kind, name FROM entries WHERE instr(body, ?) AND kind NOT IN ('held', 'run')"
+        for kind, name in warehouse.catalog.execute(found, text):
+            yield Export(
+                f"{kind} entry", name, "Its text has a value of these rows. Drop it, and erase again."
+            )
+
+
+def _is_in_use(scratch: Path) -> bool:
+    """Whether a live process has files there. A dead one's are removed."""
+    with suppress(FileNotFoundError), locks.exclusive(scratch, wait=False) as abandoned:
+        return not abandoned and any(files for _, _, files in os.walk(scratch))
+    return False
+
+
+def _followed(reader: Reader, is_behind: bool) -> Export:
+    cursor = reader.cursor
+    if cursor.command == "stage":
+        advice = "Its files stay as they are, and so does what was made of them."
+        if is_behind:
+            advice += " It has not had the deletes, so its next cycle must be one with --mode full."
+        return Export("staged folder", cursor.name, advice)
+    target = cursor.state.get("target") if isinstance(cursor.state, dict) else None
+    advice = "What it has sent stays with its reader."
+    if cursor.command in ("tail", "watch") and is_behind:
+        advice += " It has not had the deletes, so its next run sends the rows that are left, whole."
+    name = f"{cursor.name} ({target})" if target and cursor.name not in target else target or cursor.name
+    return Export(f"rtdw-{cursor.command}", name, advice)

@@ -1,0 +1,76 @@
+from datetime import UTC, datetime, timedelta
+
+NOW = datetime.now(UTC)
+
+
+def ago(days):
+    return (NOW - timedelta(days=days)).isoformat()
+
+
+def test_history_expires_but_for_what_is_needed(rtdw):
+    def version(n, days):
+        rtdw.load([{"_table": "t", "id": 1, "n": n, "_ts": ago(days)}])
+
+    rtdw.load([{"_table": "t", "id": id_, "n": 1, "_ts": ago(100)} for id_ in range(1, 100)], "--key", "id")
+    rtdw.run("sweep", "--freeze", "close")
+    version(2, 90)
+    version(3, 80)
+    rtdw.shell("rtdw-tail t --cursor copy | rtdw-load -w copy")
+    version(4, 70)
+    version(5, 5)
+    history = "select n from history.t where id = 1 order by n"
+
+    rtdw.run("sweep", "--retain", "t=30d")
+    assert rtdw.rows(history) == [(1,), (3,), (4,), (5,)]
+    rtdw.shell("rtdw-tail t --cursor copy | rtdw-load -w copy && rtdw-sweep --retain t=30d")
+    assert rtdw.rows(history) == [(1,), (4,), (5,)]
+
+    assert "expired up to _seq 4" in rtdw.run("query", history).stderr
+    for point, n in (("close", 1), ("4", 4), (ago(60), 4)):
+        assert rtdw.value("select n from t where id = 1", "--as-of", point) == n
+    for arguments in (
+        ["query", "from t", "--as-of", "3"],
+        ["query", "from t", "--as-of", ago(75)],
+        ["tail", "--from", "1"],
+        ["tail", "--from", "4"],
+        ["stage", "outbox"],
+        ["sweep", "--freeze", "late", "--as-of", "2"],
+    ):
+        assert "has expired" in rtdw.run(*arguments, status=1).stderr
+    assert "begins with the rows" in rtdw.shell("rtdw-tail | rtdw-load -w fresh").stderr
+    present = rtdw.rows("from t order by id")
+    assert (
+        rtdw.rows("from t order by id", "-w", "fresh")
+        == rtdw.rows("from t order by id", "-w", "copy")
+        == present
+    )
+
+    rtdw.shell("rtdw-admin unfreeze close && rtdw-sweep --retain t=30d")
+    assert rtdw.rows(history) == [(4,), (5,)]
+    rtdw.run("query", "from t", "--as-of", "1", status=1)
+    for rule in ("30d", "t=soon", "t:n=1d"):
+        rtdw.run("sweep", "--retain", rule, status=2)
+
+
+def test_old_events_expire_and_aggregates_keep_their_past(rtdw):
+    def events(*pairs):
+        rtdw.load([{"_table": "events", "at": ago(days), "who": who} for days, who in pairs])
+
+    events((50, "a"), (50, "b"), (40, "a"), (1, "c"))
+    rtdw.run("agg", "add", "people", "select count(distinct who) as n from events")
+    assert "would lose its past" in rtdw.run("sweep", "--retain", "events:at=30d", status=1).stderr
+    rtdw.shell(
+        "rtdw-agg drop people && rtdw-agg add total 'select count(*) as n from events'"
+        " && rtdw-agg add daily 'select count(distinct who) as n from events' --time '\"at\"' --grain 1d"
+        " && rtdw-sweep --retain events:at=30d"
+    )
+    assert rtdw.rows("select who from history.events") == [("c",)]
+    seq = rtdw.value("select rtdw_seq()")
+
+    events((50, "a"), (1, "d"))  # the first is sent again, as by a resync
+    both = "select (from agg.total), (select list(n order by bucket) from agg.daily_1d)"
+    assert rtdw.rows(both) == [(5, [2, 1, 2])]
+    rtdw.run("agg", "run")
+    assert rtdw.rows(both) == [(5, [2, 1, 2])]
+    assert rtdw.rows(both, "--as-of", seq) == [(4, [2, 1, 1])]
+    assert rtdw.value("select count(*) from events", "--explain") == 2
