@@ -55,6 +55,9 @@ def dispatch(
     plain: Annotated[
         bool, typer.Option("--plain", help="Take stdin's rows with or without open and commit lines.")
     ] = False,
+    resync: Annotated[
+        bool, typer.Option("--resync", help="Go on after a restore. Whole streams send their tables again.")
+    ] = False,
     check: Annotated[bool, typer.Option("--check", help="Check the file, and send nothing.")] = False,
     list_: Annotated[
         bool, typer.Option("--list", help="Show how far each subscription has come, and any trouble.")
@@ -127,7 +130,7 @@ def dispatch(
         spooler = Spooler(folder, table, ReadOptions(names(key), plain=plain), _tell)
         spooler.prepare(warehouse)
         hint_if_typing()
-    outcome = run_dispatch(folder, Request(subscriptions, follow, seconds, tz, say, spooler))
+    outcome = run_dispatch(folder, Request(subscriptions, follow, seconds, tz, say, spooler, resync))
     rejected = spooler.loaded.result().rejected if spooler else 0
     _conclude(outcome, rejected, " --stdin" * stdin)
 

@@ -113,6 +113,13 @@ class Backlog:
             self._head = rest if len(rest) else None
             self._delivered = Position(last["seq"][0].as_py(), last["number"][0].as_py() + 1)
 
+    def discard(self) -> None:
+        with self._lock:
+            for stored, _ in self._parcels:
+                if isinstance(stored, Path):
+                    stored.unlink()
+            self._parcels.clear()
+
     def _bulk(self, rows: pa.Table) -> Message:
         self._taken, keys = len(rows), concatenate(self._keys(rows))
         lines = with_keys(whole(rows["line"]), keys)

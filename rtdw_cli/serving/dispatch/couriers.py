@@ -119,6 +119,11 @@ class MessageCourier(Courier):
     def has_work(self) -> bool:
         return not self.queue.is_empty
 
+    def close(self) -> None:
+        super().close()
+        if isinstance(self.queue, Backlog):
+            self.queue.discard()
+
     def note(self) -> None:
         with self._noting:
             progress, name = Progress(self.queue.position, self.trouble), self.subscription.name

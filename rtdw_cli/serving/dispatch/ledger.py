@@ -14,8 +14,10 @@ from typing import NamedTuple
 from rtdw_cli.errors import Failure, UsageError
 from rtdw_cli.serving.dispatch.backlog import Position
 from rtdw_cli.serving.dispatch.subscriptions import Subscription, read_tables
-from rtdw_cli.serving.dispatch.tables import WAITING, OwnTable, Record
+from rtdw_cli.serving.dispatch.tables import WAITING, OwnTable, Record, all_tables
+from rtdw_cli.serving.dispatch.targets import StreamTarget
 from rtdw_cli.serving.dispatch.waitlist import Wait
+from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
 
@@ -43,6 +45,7 @@ class Ledger:
         self._warehouse = warehouse
         self._catalog = warehouse.catalog
         self._cursors = {each.name: each for each in Cursor.all(self._catalog) if each.command == COMMAND}
+        self.erasures = erasures(self._catalog)
         self._noted: dict[Subscription, Progress] = {}
         self._saved: dict[Subscription, Progress] = {}
         self._lock = threading.Lock()
@@ -51,30 +54,36 @@ class Ledger:
     def knows(self, subscription: Subscription) -> bool:
         return subscription.name in self._cursors
 
-    def begin(self, subscriptions: list[Subscription]) -> list[Progress]:
+    def begin(self, subscriptions: list[Subscription], resync: bool) -> list[Progress]:
         """Where each goes on from. A new one's cursor is stored at once, so that it misses nothing."""
-        present, names_in = self._catalog.seq, cache(_names_in)
+        present, names_in, tables = self._catalog.seq, cache(_names_in), all_tables(self._catalog)
         found = []
         for each in subscriptions:
             cursor = self._cursors.get(each.name)
             if cursor is None or cursor.seq is None:
                 if (each.start or 0) > present:
                     raise UsageError(f"[{each.name}] from: the warehouse is only at _seq {present}.")
-                found.append(Progress(Position((present if each.start is None else each.start) + 1)))
+                kept = max((table.horizon for table in tables.values() if each.wants(table)), default=0)
+                start = present if each.start is None else each.start
+                is_stream = isinstance(each.target, StreamTarget)  # which gets the tables as they were then
+                found.append(Progress(Position((start if is_stream else max(start, kept)) + 1)))
                 continue
+            if not resync:
+                cursor.refuse_if_restored("To go on from there: --resync")
             state = cursor.state
             if state["file"] != str(each.file) and each.name in names_in(state["file"]):
                 raise UsageError(
                     f"the subscription {each.name} is also in {state['file']}, and they would clash.",
                     "Rename one, or take it out of the other file.",
                 )
-            if state["selection"] != each.selection:  # its count of the transaction's changes means nothing
+            if (state["selection"], state["erasures"]) != (each.selection, self.erasures):
+                # Its count of the transaction's changes no longer says which they were.
                 found.append(Progress(Position(cursor.seq + 1)))
                 continue
             is_same_target = state["target"] == each.target.shown
             trouble = Trouble(*map(state.get, Trouble._fields)) if is_same_target else Trouble()
             found.append(Progress(Position(cursor.seq + 1, state["sent"]), trouble))
-            if is_same_target and state["file"] == str(each.file):
+            if is_same_target and state["file"] == str(each.file) and not cursor.is_restored:
                 self._saved[each] = found[-1]
         self._noted = dict(zip(subscriptions, found, strict=True))
         self.save()
@@ -125,11 +134,16 @@ class Ledger:
     def _move(self, moves: dict[Subscription, Progress]) -> None:
         for each, (position, trouble) in moves.items():
             state = {"file": str(each.file), "target": each.target.shown, "selection": each.selection}
+            progress = {"sent": position.number, "erasures": self.erasures, **trouble._asdict()}
             cursor = self._cursors.get(each.name) or Cursor(COMMAND, each.name)
-            self._cursors[each.name] = cursor.move(
-                self._catalog, position.seq - 1, state | {"sent": position.number} | trouble._asdict()
-            )
+            self._cursors[each.name] = cursor.move(self._catalog, position.seq - 1, state | progress)
         self._saved |= moves
+
+
+def erasures(catalog: Catalog) -> str:
+    """Changes whenever rows are erased from the log, which renumbers those of their transactions."""
+    erased = [(table.id, table.erased) for table in all_tables(catalog).values() if table.erased]
+    return hashlib.sha256(repr(erased).encode()).hexdigest()[:8] if erased else ""
 
 
 @contextmanager

@@ -101,7 +101,8 @@ class Matcher:
         return Hits(members, places, ops), misfits
 
     def _evaluate(self, active: Mask) -> tuple[Indices, Indices, dict[int, Misfit]]:
-        found, misfits, room = [np.empty((2, 0), np.int64)], {}, _MOST_HITS
+        found, room = [np.empty((2, 0), np.int64)], _MOST_HITS
+        misfits: dict[int, Misfit] = {}
         waiting = [group for group in self._groups if active[group.members].any()]
         while waiting:
             group = waiting.pop()

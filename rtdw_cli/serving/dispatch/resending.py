@@ -13,24 +13,32 @@ from rtdw_cli.stream.events import DELETE, INSERT, UPDATE, Rows
 from rtdw_cli.stream.writer import row_lines
 from rtdw_cli.warehouse.catalog import Catalog
 
-_KIND = "dispatch-resent"
+_RANGES = ("dispatch", "resent")
+_OPEN_END = 2**62
+_KEPT_RANGES = 10_000
 
 
-def expect_resending(catalog: Catalog) -> None:
-    """The next commit replaces whole tables."""
+def note_resending(catalog: Catalog, is_under_way: bool) -> None:
+    """Keep the ranges of `_seq` in which whole tables are replaced. Our own commits may come in between."""
     with catalog.transaction():
-        catalog.put_entry(_KIND, str(catalog.seq + 1), True)
+        ranges = [[first, min(end, catalog.seq + 1)] for first, end in catalog.entry(*_RANGES) or []]
+        if is_under_way:
+            ranges.append([catalog.seq + 1, _OPEN_END])
+        catalog.put_entry(*_RANGES, ranges[-_KEPT_RANGES:])
 
 
 def netted(catalog: Catalog, rows: Rows) -> Rows:
     """Rows that are deleted and inserted again cancel, and a result of one row changes by an update."""
     if rows.shape.key or not (rows.ops == DELETE).any():
         return rows
-    for seq in map(int, catalog.entries(_KIND)):
-        assert rows.tx is not None
-        places = np.flatnonzero(rows.tx.to_numpy() == seq)
-        if len(places):
-            rows = _net(rows, places.tolist())
+    assert rows.tx is not None
+    lowest, highest = rows.tx[0].as_py(), rows.tx[-1].as_py()
+    for first, end in catalog.entry(*_RANGES) or []:
+        if first <= highest and lowest < end:
+            assert rows.tx is not None
+            seqs = rows.tx.to_numpy()
+            if places := np.flatnonzero((first <= seqs) & (seqs < end)).tolist():
+                rows = _net(rows, places)
     return rows
 
 

@@ -1,6 +1,8 @@
 """One reading of the log for many subscriptions: each change is matched once, and spelled once."""
 
+import hashlib
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -12,9 +14,11 @@ from rtdw_cli.errors import Failure
 from rtdw_cli.serving.dispatch import journal
 from rtdw_cli.serving.dispatch.backlog import Backlog
 from rtdw_cli.serving.dispatch.couriers import MessageCourier
+from rtdw_cli.serving.dispatch.gathering import gathered
 from rtdw_cli.serving.dispatch.lines import as_seen, with_columns
 from rtdw_cli.serving.dispatch.matching import Hits, Matcher, TooMany
 from rtdw_cli.serving.dispatch.resending import netted
+from rtdw_cli.serving.dispatch.tables import all_tables
 from rtdw_cli.serving.dispatch.waitlist import Waitlist
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.arrays import INSTANT, Indices, arrow_type, groups
@@ -24,7 +28,6 @@ from rtdw_cli.warehouse.budget import MEMORY
 from rtdw_cli.warehouse.feed import Feed
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.records import Table
-from rtdw_cli.warehouse.snapshot import Snapshot
 
 # Handing out costs a little for each subscription, so it waits until there is this much, or for this long.
 _SORTED_BYTES = 16 << 20
@@ -45,7 +48,8 @@ class _Found(NamedTuple):
 class Router:
     """A subscription's number is its courier's place in the list."""
 
-    def __init__(self, warehouse: Warehouse, couriers: list[MessageCourier], tz: str) -> None:
+    def __init__(self, warehouse: Warehouse, couriers: list[MessageCourier], tz: str, erasures: str) -> None:
+        self._erasures = erasures
         self._warehouse = warehouse
         self._couriers = couriers
         self._subscriptions = [courier.subscription for courier in couriers]
@@ -62,6 +66,7 @@ class Router:
         self._tables: dict[str, Table] = {}
         self._members: dict[str, Indices] = {}  # by table, those that want it and fit it
         self._matchers: dict[tuple[str, object], Matcher] = {}
+        self._surveyed = -1
         self._feed: Feed | None = None
         self._found: list[_Found] = []
 
@@ -70,7 +75,9 @@ class Router:
 
     def catch_up(self, upto: int) -> None:
         """Read up to a `_seq`, for every subscription that has room."""
-        self._survey()
+        if upto != self._surveyed:
+            self._survey()
+            self._surveyed = upto
         ready = {
             member: courier.queue.end.seq - 1
             for member, courier in enumerate(self._couriers)
@@ -79,16 +86,17 @@ class Router:
         if not ready:
             return
         # Those that keep up go first, and don't wait while old changes are read again for the others.
-        lead = max(ready.values())
-        for is_leading in (True, False):
-            if chosen := [member for member, seq in ready.items() if (seq == lead) == is_leading]:
-                self._read(chosen, min(ready[member] for member in chosen), upto)
+        # Before a horizon, only some of the tables can be read.
+        lead, horizon = max(ready.values()), max((each.horizon for each in self._tables.values()), default=0)
+        parties = defaultdict(list)
+        for member, seq in ready.items():
+            parties[seq if seq == lead or seq < horizon else horizon].append(member)
+        for _, party in sorted(parties.items(), reverse=True):
+            self._read(party, min(ready[member] for member in party), upto)
 
     def _survey(self) -> None:
         """When tables or columns have changed, see again which subscriptions fit which."""
-        catalog = self._warehouse.catalog
-        with catalog.transaction(writing=False):
-            tables = {name: table for name in catalog.labels() if (table := catalog.table(name))}
+        tables = all_tables(self._warehouse.catalog)
         known, self._tables = self._tables, tables
         if {name: each.columns for name, each in tables.items()} == {n: t.columns for n, t in known.items()}:
             return
@@ -99,10 +107,7 @@ class Router:
             self._members[name] = np.array(wanting, np.int64)
             misfits = self._misfits(table, wanting) if wanting else {}
             self._members[name] = np.setdiff1d(self._members[name], np.array(list(misfits), np.int64))
-            problems |= {member: failure for member, failure in misfits.items() if member not in problems}
-            for member in misfits:
-                if self._subscriptions[member].tables:
-                    problems[member] = misfits[member]
+            problems = misfits | problems
         fitting = {member for name in tables for member in self._members[name].tolist()}
         for member, courier in enumerate(self._couriers):
             courier.is_broken = False
@@ -110,6 +115,7 @@ class Router:
                 courier.fail(problems[member])
         self._feeding.close()
         self._feed = self._feeding.enter_context(Feed(self._warehouse, "dispatch", list(tables)))
+        self._feed.resends = False  # rows that come again would set off their actions again
 
     def _misfits(self, table: Table, wanting: list[int]) -> dict[int, Failure]:
         shape = journal.source_shape(table.shape)
@@ -145,21 +151,16 @@ class Router:
         for member in members:
             if isinstance(queue := self._couriers[member].queue, Backlog):
                 queue.rewind()
-            else:
-                queue.is_current = False
         wanted = {
             name
             for name, table in self._tables.items()
             if table.last_seq > after and self._active[self._members[name]].any()
         }
         if wanted:
+            assert self._feed is not None
             with self._warehouse.snapshot(lambda name, _: name in wanted) as snapshot:
-                self._route_all(self._batches(snapshot, after, upto), after)
+                self._route_all(gathered(self._feed.between(snapshot, after, upto)), after)
         self._hand_out(upto, after)
-
-    def _batches(self, snapshot: Snapshot, after: int, upto: int) -> Iterator[Batch]:
-        assert self._feed is not None
-        return (event for event in self._feed.between(snapshot, after, upto) if isinstance(event, Batch))
 
     def _route_all(self, batches: Iterable[Batch], after: int) -> None:
         reached, since = after, time.monotonic()
@@ -251,14 +252,15 @@ class Router:
                     queue.add(seqs[own], marks.take(own), texts.take(places[own]))
         for member in np.flatnonzero(self._active).tolist():
             courier = self._couriers[member]
-            was_in = courier.queue.end.seq
+            is_further = reached > after and reached >= courier.queue.end.seq - 1
             courier.queue.reach(reached)
-            # It drops out between transactions, or a large one would be read over and over.
-            if courier.queue.is_full and reached > after and reached >= was_in - 1:
+            # It stays in until a transaction has ended, or a large one would be read over and over.
+            if courier.queue.is_full and is_further:
                 self._active[member] = False
             courier.poke()
 
     def _marks(self, seqs: Indices) -> pa.Array:
         distinct, among = np.unique(seqs, return_inverse=True)
-        stamps = [self._warehouse.catalog.stamp(seq)[-12:] for seq in distinct.tolist()]
-        return pa.array(stamps, pa.string()).take(among)
+        stamps = (self._warehouse.catalog.stamp(seq) + self._erasures for seq in distinct.tolist())
+        marks = [hashlib.sha256(stamp.encode()).hexdigest()[:12] for stamp in stamps]
+        return pa.array(marks, pa.string()).take(among)

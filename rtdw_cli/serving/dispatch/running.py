@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rtdw_cli.errors import TryAgain
 from rtdw_cli.serving.dispatch.backlog import Backlog
 from rtdw_cli.serving.dispatch.couriers import Courier, MessageCourier, Office
-from rtdw_cli.serving.dispatch.ledger import Ledger, claimed
+from rtdw_cli.serving.dispatch.ledger import Ledger, claimed, erasures
 from rtdw_cli.serving.dispatch.routing import Router
 from rtdw_cli.serving.dispatch.spool import Spooler
 from rtdw_cli.serving.dispatch.streaming import StreamCourier
@@ -34,7 +34,8 @@ class Request:
     patience: float  # the seconds for which a run that does not follow waits for a failing target
     tz: str
     warn: Callable[[str, str | None], None]
-    spooler: Spooler | None = None
+    spooler: Spooler | None
+    resync: bool  # go on from cursors that a restore has set back
 
 
 class Outcome(NamedTuple):
@@ -59,11 +60,17 @@ def run_dispatch(folder: Path, request: Request) -> Outcome:
         taken = [name for name in names if name not in ours]
         if taken and (request.follow or request.spooler):
             raise TryAgain(f"another rtdw-dispatch is delivering for {taken[0]}.")
-        ledger = Ledger(stack.enter_context(Warehouse(folder)))
-        run = _Run(warehouse, ledger, request, [each for each in request.subscriptions if each.name in ours])
-        with closing(run):
-            run.deliver()
-        return run.outcome(taken)
+        subscriptions = [each for each in request.subscriptions if each.name in ours]
+        for each in subscriptions:
+            if isinstance(each.target, StreamTarget):
+                each.target.is_resyncing = request.resync
+        while True:
+            with (
+                Warehouse(folder) as own,
+                closing(_Run(warehouse, Ledger(own), request, subscriptions)) as run,
+            ):
+                if run.deliver():
+                    return run.outcome(taken)
 
 
 class _Run:
@@ -77,7 +84,7 @@ class _Run:
         self._new = [each.name for each in subscriptions if each.start is None and not ledger.knows(each)]
         waits = ledger.waits(subscriptions)
         memory = _MEMORY_BYTES // max(len(subscriptions), 8)
-        for each, progress in zip(subscriptions, ledger.begin(subscriptions), strict=True):
+        for each, progress in zip(subscriptions, ledger.begin(subscriptions, request.resync), strict=True):
             if isinstance(each.target, StreamTarget):
                 self._couriers.append(StreamCourier(office, each, progress, warehouse.folder))
                 continue
@@ -88,9 +95,10 @@ class _Run:
             )
             self._messengers.append(MessageCourier(office, each, progress.trouble, queue))
             self._couriers.append(self._messengers[-1])
-        self._router = Router(warehouse, self._messengers, request.tz)
+        self._router = Router(warehouse, self._messengers, request.tz, ledger.erasures)
 
-    def deliver(self) -> None:
+    def deliver(self) -> bool:
+        """False if rows have been erased meanwhile. They may be waiting here, so all must be read afresh."""
         catalog, spooler = self._warehouse.catalog, self._request.spooler
         if spooler:
             spooler.start(needs_tables=len(self._messengers) < len(self._couriers))
@@ -107,6 +115,8 @@ class _Run:
             if is_last and all(self._is_finished(courier, upto) for courier in self._couriers):
                 break
             if time.monotonic() - saved_at > _SAVING_SECONDS:
+                if erasures(catalog) != self._office.ledger.erasures:
+                    return False
                 self._save()
                 saved_at = time.monotonic()
             if is_last:
@@ -114,8 +124,9 @@ class _Run:
             else:
                 is_idle = not spooler and not any(courier.has_work for courier in self._couriers)
                 catalog.wait_past(upto, _IDLE_SECONDS if is_idle else _TICK_SECONDS)
-        if spooler and not self._request.follow:
+        if spooler:
             self._warn_of_missing_tables()
+        return True
 
     def close(self) -> None:
         self._office.is_closing = True
@@ -134,12 +145,17 @@ class _Run:
             raise self._office.crashes[0]
 
     def outcome(self, taken: list[str]) -> Outcome:
+        now = time.time()
         return Outcome(
             sum(courier.delivered for courier in self._couriers),
             sum(courier.dead for courier in self._couriers),
             self._new,
             taken,
-            [each.subscription.name for each in self._couriers if each.has_work and each.trouble.failures],
+            [
+                each.subscription.name
+                for each in self._couriers
+                if each.has_work and (each.trouble.failures or each.retry_at > now)
+            ],
             [each.subscription.name for each in self._couriers if each.is_broken],
         )
 
@@ -151,7 +167,7 @@ class _Run:
             if isinstance(courier, StreamCourier):
                 courier.goal = upto
             elif isinstance(courier, MessageCourier) and isinstance(courier.queue, Waitlist):
-                courier.queue.is_current = is_current and courier.queue.end.seq > upto
+                courier.queue.settle(is_current and courier.queue.end.seq > upto)
             courier.poke()
 
     def _is_finished(self, courier: Courier, upto: int) -> bool:

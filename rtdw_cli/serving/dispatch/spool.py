@@ -15,7 +15,8 @@ from pathlib import Path
 
 from rtdw_cli.errors import TryAgain, UsageError
 from rtdw_cli.serving.dispatch import journal
-from rtdw_cli.serving.dispatch.resending import expect_resending
+from rtdw_cli.serving.dispatch.resending import note_resending
+from rtdw_cli.serving.dispatch.tables import all_tables
 from rtdw_cli.stream.blocks import STDIN, Input
 from rtdw_cli.stream.events import Batch, Declared, Event, Open, Pause, Reject
 from rtdw_cli.stream.reader import Reader, ReadOptions
@@ -23,6 +24,7 @@ from rtdw_cli.stream.shape import Shape
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.load import Loader, Outcome
+from rtdw_cli.warehouse.records import REALTIME
 from rtdw_cli.warehouse.sweep import sweep_partition
 
 SPOOLS = "dispatch-spool"  # the kind of entry by which a warehouse knows of the spools that it may have fed
@@ -64,11 +66,14 @@ class Spooler:
 
     def start(self, needs_tables: bool) -> None:
         """`needs_tables` if some target takes the whole stream, which a journal can't give."""
-        threading.Thread(target=self._load_all, args=(needs_tables,), daemon=True).start()
+        if not (self.loaded.running() or self.loaded.done()):
+            self.loaded.set_running_or_notify_cancel()
+            threading.Thread(target=self._load_all, args=(needs_tables,), daemon=True).start()
 
     def _load_all(self, needs_tables: bool) -> None:
         try:
             with Warehouse.open(self.folder) as spool:
+                spool.collect_garbage()  # what a killed run has left
                 outcome = self._load(spool, needs_tables)
             self.loaded.set_result(outcome)
         except Exception as error:
@@ -109,15 +114,23 @@ class Spooler:
     def _watched(
         self, spool: Warehouse, loader: Loader, events: Iterable[Event], is_journal: bool
     ) -> Iterator[Event]:
-        is_open = is_whole = False
-        swept = 0
+        is_open = is_whole = is_resending = False
+        note_resending(spool.catalog, False)
+        segments = (spool.catalog.segments(table.id) for table in all_tables(spool.catalog).values())
+        swept = -sum(each.rows for each in itertools.chain(*segments) if each.kind == REALTIME)
         for event in events:
             if isinstance(event, Open):
                 yield Pause()  # so that the loader has stored all that came before
-                self._check_continuity(spool.catalog, event, is_journal)
-                is_open = True
-            yield event
+                is_open, is_resending = True, event.afresh
+                note_resending(spool.catalog, is_resending)
+                if not is_resending:
+                    self._check_continuity(spool.catalog, event, is_journal)
             is_whole |= isinstance(event, Batch) and bool(event.commits or not is_open)
+            if is_resending and isinstance(event, Batch) and event.commits:
+                resent, event = event.split(int(event.commit_lines[0]) + 1)
+                yield from (resent, Pause())
+                note_resending(spool.catalog, is_resending := False)
+            yield event
             if isinstance(event, Pause):
                 self._has_stored = is_whole
             if loader.outcome.changes - swept >= _SWEPT_AFTER_ROWS:  # no one else sweeps a spool
@@ -126,9 +139,6 @@ class Spooler:
 
     def _check_continuity(self, catalog: Catalog, line: Open, is_journal: bool) -> None:
         """A journal may begin anywhere in a stream. After that, each input must go on from the last."""
-        if line.afresh:
-            expect_resending(catalog)
-            return
         with catalog.transaction():
             stored = catalog.source(line.source)
             if stored.stored_at is None and is_journal:

@@ -1,7 +1,7 @@
 """The courier of a target that takes the whole stream. It reads the log by itself, at its target's pace."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,16 +23,18 @@ from rtdw_cli.warehouse.folder import Warehouse
 class StreamCourier(Courier):
     def __init__(self, office: Office, subscription: Subscription, progress: Progress, folder: Path) -> None:
         super().__init__(office, subscription, progress.trouble)
+        assert isinstance(subscription.target, StreamTarget)
+        self._target = subscription.target
         self.goal = 0  # the `_seq` to come to
         self._seq = progress.position.seq - 1
         self._folder = folder
-        self._feed: Feed | None = None
+        self._reading: tuple[Warehouse, Feed] | None = None
         self._session = ExitStack()
         self._heading = b""
 
     @property
     def has_work(self) -> bool:
-        return self._seq < self.goal and not self.is_broken
+        return (self._seq < self.goal or self._target.is_resyncing) and not self.is_broken
 
     def note(self) -> None:
         self._office.ledger.note(self.subscription, Progress(Position(self._seq + 1), self.trouble))
@@ -43,42 +45,48 @@ class StreamCourier(Courier):
             self._session.close()
 
     def _step(self) -> bool:
-        target = self.subscription.target
-        assert isinstance(target, StreamTarget)
         if not self.has_work:
             return False
         try:
-            self._feed = self._feed or self._begin(target)
-            for lines, seq in self._pieces(self._feed):
-                target.send(lines, seq)
+            self._reading = self._reading or self._begin()
+            for lines, seq in self._pieces(*self._reading):
+                self._target.send(lines, seq)
                 if seq is not None:
-                    self._seq = seq
+                    self._seq, self._target.is_resyncing = seq, False
                     self._succeeded()
                     self._save()
                 if self._office.is_closing:
                     break
         except Undelivered:
-            self._feed = None
+            self._reading = None
             self._session.close()
             raise
         except Failure as failure:
             self.fail(failure)
         return True
 
-    def _begin(self, target: StreamTarget) -> Feed:
+    def _begin(self) -> tuple[Warehouse, Feed]:
         wanted = self.subscription
         warehouse = self._session.enter_context(Warehouse(self._folder))
         source = f"dispatch-{warehouse.catalog.id[:8]}-{wanted.name}"
-        self._seq = target.resume(warehouse.catalog, source, self._seq)
+        self._seq, is_afresh = (
+            self._target.resume(warehouse.catalog, source, self._seq),
+            self._target.is_resyncing,
+        )
+        after = str(self._seq) if self._seq and not is_afresh else None
         # As files, because the rows may be from many sources, whose clocks must not be merged into one.
-        self._heading = _line(Open(source, str(self._seq) if self._seq else None, files=True))
-        return self._session.enter_context(Feed(warehouse, source, wanted.tables, wanted.where, wanted.tz))
+        self._heading = _line(Open(source, after, files=True, afresh=is_afresh))
+        feed = Feed(warehouse, source, wanted.tables, wanted.where, wanted.tz)
+        return warehouse, self._session.enter_context(feed)
 
-    def _pieces(self, feed: Feed) -> Iterator[tuple[bytes, int | None]]:
+    def _pieces(self, warehouse: Warehouse, feed: Feed) -> Iterator[tuple[bytes, int | None]]:
         """Lines, and the `_seq` of the commit that ends them, if one does."""
         columns = self.subscription.columns
-        with closing(feed.read(self._seq)) as events:
-            for event in events:
+        with warehouse.snapshot(feed.wants) as snapshot:
+            is_afresh = self._target.is_resyncing
+            for event in (
+                feed.whole(snapshot) if is_afresh else feed.between(snapshot, self._seq, snapshot.seq)
+            ):
                 if isinstance(event, Declared):
                     self._heading += _line(schema_line(replace(event, shape=narrowed(event.shape, columns))))
                 elif not isinstance(event, Batch):

@@ -11,15 +11,22 @@ from rtdw_cli.stream.arrays import arrow_type
 from rtdw_cli.stream.events import DELETE, INSERT, Rows
 from rtdw_cli.stream.shape import Column, Shape
 from rtdw_cli.warehouse.budget import MEMORY
+from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.commit import Committer
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.folding import fold
 from rtdw_cli.warehouse.pending import Pending
+from rtdw_cli.warehouse.records import Table
 from rtdw_cli.warehouse.views import TableViews
 
 Record = Mapping[str, object]
 
 _OWNER = "rtdw-dispatch"
+
+
+def all_tables(catalog: Catalog) -> dict[str, Table]:
+    with catalog.transaction(writing=False):
+        return {name: table for name in catalog.labels() if (table := catalog.table(name))}
 
 
 class OwnTable(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 from rtdw_cli.errors import Failure, TryAgain
 from rtdw_cli.serving.dispatch.ledger import COMMAND, claimed
 from rtdw_cli.serving.dispatch.subscriptions import Subscription
-from rtdw_cli.serving.dispatch.tables import DEAD_LETTERS, WAITING, OwnTable
+from rtdw_cli.serving.dispatch.tables import DEAD_LETTERS, WAITING, OwnTable, all_tables
 from rtdw_cli.serving.dispatch.targets import Message, MessageTarget, Undelivered
 from rtdw_cli.stream.spelling import instant
 from rtdw_cli.warehouse.cursors import Cursor
@@ -17,8 +17,7 @@ _IN_ORDER = "subscription, failed_at, delivery, place"
 
 
 def standings(warehouse: Warehouse) -> Iterator[dict[str, Any]]:
-    catalog = warehouse.catalog
-    tables = filter(None, map(catalog.table, catalog.labels()))
+    tables = all_tables(warehouse.catalog).values()
     latest = max((table.last_seq for table in tables if not table.is_derived), default=0)
     waiting, dead = (_counts(warehouse, table) for table in (WAITING, DEAD_LETTERS))
     for cursor in _cursors(warehouse):

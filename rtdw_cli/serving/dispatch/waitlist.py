@@ -34,11 +34,12 @@ class Waitlist:
 
     def __init__(self, subscription: Subscription, start: Position, waits: dict[str, Wait]) -> None:
         self.end = start
-        self.is_current = False  # nothing is due until it is known that it has not been cleared
+        self._is_current = False
         self._subscription = subscription
         self._lock = threading.Lock()
         self._waits = waits  # by a digest of the row's key
-        self._by_time = sorted((wait.since, wait.delivery, id_) for id_, wait in waits.items())
+        self._by_time = sorted((wait.since, wait.delivery) for wait in waits.values())
+        self._entered: list[tuple[int, str]] = []  # since the reader was last level with the log
         self._unsaved: dict[str, Wait | None] = {}
         self._ids: dict[str, str] = {wait.delivery: id_ for id_, wait in waits.items()}
 
@@ -69,6 +70,14 @@ class Waitlist:
     def reach(self, seq: int) -> None:
         self.end = max(self.end, Position(seq + 1))
 
+    def settle(self, is_current: bool) -> None:
+        """No row is due until it is known, from all that has been stored, that it has not been cleared."""
+        with self._lock:
+            self._is_current = is_current
+            while is_current and self._entered:
+                if self._is_waiting(*(entry := self._entered.pop())):
+                    heapq.heappush(self._by_time, entry)
+
     def unsaved(self) -> dict[str, Wait | None]:
         """What has changed since the last call. None is a row that no longer waits."""
         with self._lock:
@@ -90,12 +99,16 @@ class Waitlist:
 
     def _due(self) -> Wait | None:
         with self._lock:
-            while self._by_time and self._by_time[0][1] not in self._ids:
+            while self._by_time and not self._is_waiting(*self._by_time[0]):
                 heapq.heappop(self._by_time)
-            if not self._by_time or not self.is_current:
+            if not self._by_time or not self._is_current:
                 return None
             wait = self._waits[self._ids[self._by_time[0][1]]]
         return wait if wait.since / 1e6 + self._subscription.after <= time.time() else None
+
+    def _is_waiting(self, since: int, delivery: str) -> bool:
+        """A row that leaves and enters again in one transaction has the same key, but may be due later."""
+        return delivery in self._ids and self._waits[self._ids[delivery]].since == since
 
     def _apply(self, change: dict[str, Any], key: tuple[str, ...], line: str, ts: int, mark: str) -> None:
         table, op = change["_table"], change["_op"]
@@ -104,7 +117,7 @@ class Waitlist:
         if op == "insert" and wait is None:
             delivery = f"{self._subscription.selection}{mark}-{change['_tx']}-{id_[:12]}"
             wait = Wait(ts, delivery, table, "")
-            heapq.heappush(self._by_time, (ts, delivery, id_))
+            self._entered.append((ts, delivery))
         if wait and op != "delete":
             self._remove(id_)
             self._waits[id_] = self._unsaved[id_] = wait._replace(line=_as_insert(line))

@@ -91,7 +91,7 @@ class Webhook(MessageTarget):
             "POST", url.request_uri, body, headers, preload_content=False, decode_content=False
         )
         response = connection.getresponse()
-        if response.length_remaining is not None and response.length_remaining <= 1 << 16:
+        if connection.sock and response.length_remaining is not None and response.length_remaining < 1 << 16:
             response.drain_conn()
         else:  # the body is of no use, and may have no end
             response.close()
