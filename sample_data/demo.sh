@@ -154,5 +154,26 @@ step "Ready-made models need no SQL: orders joined to customers as they were the
     'rtdw-mart states stays orders --state status --latest' \
     "rtdw-query --format table 'select id, status, entered_at, seconds, next_status from mart.stays where id = 1900 order by stays_key'"
 
+cat > alerts.toml <<'TOML'
+[reroute]
+where = "city = 'Chicago' and heavy >= 2"
+on = ["enter"]
+command = "sed 's/^/rerouting: /'"
+
+[supervisor]
+where = "city = 'Chicago' and heavy >= 2"
+after = "1s"
+command = "sed 's/^/still delayed: /'"
+TOML
+rm -rf alerts.spool
+printf '{"id": %d, "city": "Chicago", "weight": %d}\n' 1 150 2 40 3 210 > delayed.ndjson
+alert="rtdw-watch 'select city, count(*) as heavy from delayed where weight > 100 group by city' | rtdw-dispatch alerts.toml --stdin"
+step "Dispatch turns results into actions: heavy packages delayed in Chicago are rerouted once, and a supervisor hears if it persists." \
+    'cat alerts.toml' \
+    'rtdw-load delayed.ndjson --key id' \
+    "$alert" \
+    'sleep 1' \
+    "$alert"
+
 # Steps for further commands go above this line.
 printf '\n# To go on by yourself:\nexport PATH=%q:$PATH RTDW_WAREHOUSE=%q\n' "$(dirname "$(command -v rtdw)")" "$PWD/warehouse"
