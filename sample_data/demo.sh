@@ -175,5 +175,9 @@ step "Dispatch turns results into actions: heavy packages delayed in Chicago are
     'sleep 1' \
     "$alert"
 
+step "A customer who asks to be forgotten leaves history, the marts and the disk. The copies out of reach are listed." \
+    "rtdw-admin erase customers --where 'id = 7' --wait 0" \
+    "rtdw-query --format table 'select count(*) as versions from history.customers where id = 7'"
+
 # Steps for further commands go above this line.
 printf '\n# To go on by yourself:\nexport PATH=%q:$PATH RTDW_WAREHOUSE=%q\n' "$(dirname "$(command -v rtdw)")" "$PWD/warehouse"

@@ -1,12 +1,18 @@
 import json
 import subprocess
 import sys
+from datetime import UTC, datetime, timedelta
 
 from tests.erasing import traces
 from tests.toolkit import eventually, ndjson, parse
 
 ADA = "email = 'ada@x.org'"
 TRACES = ("ada@", "Lovelace", "countess@", "Byron")
+SUBSCRIPTION = """
+[mail]
+command = "false"
+attempts = 1
+"""
 # The real command, killed as it enters a function.
 KILLED = """
 import os, sys
@@ -127,7 +133,43 @@ def test_keys_eras_dropped_columns_and_bags(rtdw):
         "Its columns: id, email, maiden"
         in rtdw.run("admin", "erase", "t", "--where", "x = 1", status=2).stderr
     )
-    rtdw.run("admin", "erase", "t", "--where", "true); drop view t; --", status=2)
+    for mistake in ("true); drop view t; --", "7", "id in (select id from t)"):
+        rtdw.run("admin", "erase", "t", "--where", mistake, status=2)
+
+
+def test_dead_letters_a_trend_and_an_unfinished_snapshot(rtdw):
+    now = datetime.now(UTC)
+    visits = [
+        {"_table": "visits", "who": who, "seen": (now - timedelta(hours=hour)).isoformat()}
+        for hour in range(1, 300)
+        for who in ("ada@x.org", "b@x.org")
+        for _ in range(2 + hour % 2 + 20 * (hour < 6))
+    ]
+    rtdw.load(visits)
+    rtdw.run(
+        "agg",
+        "add",
+        "v",
+        "select who, count(*) as n from visits group by 1",
+        "--time",
+        "seen",
+        "--grain",
+        "1h",
+    )
+    rtdw.run("trend", "v_1h", "--cursor", "t")
+    (rtdw.folder / "subs.toml").write_text(SUBSCRIPTION)
+    rtdw.run("dispatch", "subs.toml")
+    rtdw.load([visits[0], visits[-1]])
+    rtdw.run("dispatch", "subs.toml", status=None)
+    hold = {"_op": "hold", "_source": "db", "_id": "1", "_pos": "0", "_state": {}}
+    rtdw.load([{"_op": "open", "_source": "db", "_after": None}, visits[0], hold], status=75)
+    assert rtdw.value("select count(*) from dispatch.dead_letters") == 2
+
+    done = erase(rtdw, "visits", "who = 'ada@x.org'")
+
+    assert traces(rtdw.warehouse, "ada@") == []
+    assert {"action": "discarded", "kind": "unfinished snapshot", "name": "db"} in done
+    assert "b@x.org" in rtdw.value("select line from dispatch.dead_letters")
 
 
 def test_a_second_run_finishes_a_killed_one(rtdw):

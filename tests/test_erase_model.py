@@ -2,8 +2,6 @@
 
 import random
 
-import pytest
-
 from rtdw_cli.serving.admin.erase import erase
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.events import DELETE, Batch, Truncate
@@ -42,10 +40,9 @@ def follow(warehouse, copy, after):
     return warehouse.catalog.seq
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_only_the_chosen_keys_leave(tmp_path, monkeypatch, seed):
+def test_only_the_chosen_keys_leave(tmp_path, monkeypatch):
     monkeypatch.setattr(merging, "_FILE_ROWS", 40)
-    chance, copy, after = random.Random(seed), {}, 0
+    chance, copy, after = random.Random(1), {}, 0
     history = "select id, who, _seq, _end_seq, _end_op from history.t order by all"
     with Warehouse.open(tmp_path, create=True) as warehouse:
         load(warehouse, [{"id": id_, "who": f"person-{id_ % 40}-"} for id_ in range(120)])

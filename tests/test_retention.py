@@ -73,4 +73,4 @@ def test_old_events_expire_and_aggregates_keep_their_past(rtdw):
     rtdw.run("agg", "run")
     assert rtdw.rows(both) == [(5, [2, 1, 2])]
     assert rtdw.rows(both, "--as-of", seq) == [(4, [2, 1, 1])]
-    assert rtdw.value("select count(*) from events", "--explain") == 2
+    assert rtdw.value("select count(*) from events", "--explain") == 3

@@ -29,6 +29,10 @@ class Count(NamedTuple):
 def meeting(condition: str) -> Chooser:
     """A user's condition. It may name dropped columns; a name means the column that had it then."""
 
+    # SQL would take any number but 0 for true, and so `--where 7` for every row.
+    own = f"(\n{condition}\n)"
+    checked = f"if(typeof({own}) = 'BOOLEAN', {own}::BOOLEAN, error('it is not true or false'))"
+
     def choose(table: Table, rows: str) -> str:
         selects = []
         for first, end, columns in _namings(table):
@@ -39,9 +43,7 @@ def meeting(condition: str) -> Chooser:
                 fields.append(f"{value} AS {identifier(label)}")
             period = f"_seq >= {first}" + (f" AND _seq < {end}" if end else "")
             named = f"(SELECT {', '.join(fields)} FROM {rows} AS _version WHERE {period})"
-            selects.append(
-                f"SELECT _version.* FROM {named} AS {identifier(table.label)} WHERE (\n{condition}\n)"
-            )
+            selects.append(f"SELECT _version.* FROM {named} AS {identifier(table.label)} WHERE {checked}")
         return union(selects)
 
     return choose

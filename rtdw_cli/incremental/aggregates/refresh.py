@@ -290,7 +290,7 @@ class Refresh:
 
 
 def _is_counted(table: Table) -> str:
-    """Not the deletes of rows that expire, nor later changes to rows so old: they may be those, sent again."""
+    """Not the deletes of rows that expire, nor later changes to rows so old, which may be the same."""
     if not table.expiries:
         return "true"
     passed = [f"_seq IN ({', '.join(map(str, table.expiries))})"]

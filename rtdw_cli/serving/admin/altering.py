@@ -12,6 +12,7 @@ from rtdw_cli.serving.admin.dependents import (
     marts_reading,
     refuse_derived,
 )
+from rtdw_cli.serving.admin.derived import rebuild_copies
 from rtdw_cli.serving.admin.scrubbing import scrub
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.warehouse.catalog import Catalog
@@ -87,7 +88,10 @@ def drop_column(warehouse: Warehouse, name: str, label: str, purge: bool, force:
         while purge and not _purge(warehouse, table.name, {each.id for each in named}):
             pass
     if purge:
+        failures = rebuild_copies(warehouse, [table.name])  # `select *` has it without naming it
         scrub(warehouse, _READERS_SECONDS)
+        if failures:
+            raise Failure(f"a mart may still hold {label}: {failures[0]}", "Mend it, and purge again.")
     if live is None:
         return None
     if table.owner is None:
@@ -197,4 +201,5 @@ def _purge(warehouse: Warehouse, name: str, ids: set[int]) -> bool:
                 # A real-time file has all that its source sent, even what its layout leaves out.
                 if file[0].kind == REALTIME or ids & read_layout(file[0].layout).keys():
                     rewrite_file(warehouse, era, file, rewrite, without=ids)
-        return swap(warehouse, rewrite, table)
+        # An empty span loses no follower a change, but tells copies of the history that it has changed.
+        return swap(warehouse, rewrite, with_erased(table, snapshot.seq, snapshot.seq))

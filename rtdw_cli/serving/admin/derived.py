@@ -43,7 +43,13 @@ def purge_derived(warehouse: Warehouse, connection: Connection, names: Collectio
             forget_history(warehouse, connection, tables)
     for aggregate in aggregates if not failures else ():
         _forget_vanished_groups(warehouse, aggregate)
-    marts = marts_reading(warehouse, [*names, *tables])
+    return failures + rebuild_copies(warehouse, [*names, *tables])
+
+
+def rebuild_copies(warehouse: Warehouse, names: Collection[str]) -> list[Failure]:
+    """Build the marts that read these tables anew, and empty the cache of both."""
+    failures: list[Failure] = []
+    marts = marts_reading(warehouse, names)
 
     def note(name: str, outcome: object) -> None:
         if isinstance(outcome, Failure):
@@ -51,7 +57,7 @@ def purge_derived(warehouse: Warehouse, connection: Connection, names: Collectio
 
     if marts:
         MartRunner(warehouse).run([mart.name for mart in marts], rebuild=True, report=note)
-    remove_objects_reading(warehouse, [*names, *tables, *(mart.definition.table for mart in marts)])
+    remove_objects_reading(warehouse, [*names, *(mart.definition.table for mart in marts)])
     return failures
 
 

@@ -92,7 +92,7 @@ class _Run:
             self._note(erasures)
             span = erasures[0].span(catalog.seq)
             deleted = [each.table.name for each in erasures if self._is_followed and each.delete(warehouse)]
-        if span[1]:
+        if span[1] and self._is_followed:
             derived.run_aggregates(warehouse, [self._name, *deleted])
             wait_until(lambda: not self._has_readers_within(span), wait)
         with no_sweep(warehouse), no_load(warehouse, *self._names):
@@ -185,9 +185,8 @@ class _Run:
         return any(mart.definition.model for mart in marts)
 
     def _list_exports(self, erasure: Erasure) -> None:
-        self.outcome.exports = list(
-            exports_of(self._warehouse, erasure.table, erasure.span(self._catalog.seq))
-        )
+        span = erasure.span(self._catalog.seq) if self._is_followed else (0, 0)
+        self.outcome.exports = list(exports_of(self._warehouse, erasure.table, span))
 
     def _has_readers_within(self, span: tuple[int, int]) -> bool:
         table = self._catalog.table(self._name)

@@ -77,6 +77,8 @@ def _followed(reader: Reader, is_behind: bool) -> Export:
         return Export("staged folder", cursor.name, advice)
     target = cursor.state.get("target") if isinstance(cursor.state, dict) else None
     advice = "What it has sent stays with its reader."
+    if cursor.command == "sweep":
+        advice = "They have the rows until the next rtdw-sweep --publish, and in replaced files for longer."
     if cursor.command in ("tail", "watch") and is_behind:
         advice += " It has not had the deletes, so its next run sends the rows that are left, whole."
     name = f"{cursor.name} ({target})" if target and cursor.name not in target else target or cursor.name
