@@ -2,6 +2,8 @@
 
 import gc
 import sys
+from contextlib import closing
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -59,6 +61,12 @@ def watch(
     drop: Annotated[
         str | None, typer.Option("--drop-cursor", metavar="NAME", help="Forget a cursor, and exit.")
     ] = None,
+    group: Annotated[
+        str | None,
+        typer.Option(
+            metavar="kafka://HOST/TOPIC", help="Share the queries with every other process that names this."
+        ),
+    ] = None,
     table: Annotated[
         str | None,
         typer.Option(
@@ -101,6 +109,7 @@ def watch(
       rtdw-watch -f 'select city, sum(total) from orders group by city'
       rtdw-watch -f "select count(*) from orders where ts > now() - interval '5 minutes'"
       rtdw-watch -f -q alerts.sql --cursor pager | jq -c 'select(._op == "insert")'
+      rtdw-watch -f -q alerts.sql --group kafka://broker:9092/alerts | rtdw-load -w results
       tail -f clicks.ndjson | rtdw-watch --stdin 'select page, count(*) from clicks group by page'
     """
     if drop is not None:
@@ -118,6 +127,8 @@ def watch(
             if stdin
             else "--cursor needs a name."
         )
+    if group is not None and (stdin or cursor is not None or not follow):
+        raise UsageError("--group follows the warehouse, so it needs -f, and takes no --stdin or --cursor.")
 
     gc.disable()
     from rtdw_cli.incremental.watch.queries import Queries
@@ -131,16 +142,23 @@ def watch(
     gc.enable()
     options = ReadOptions(names(key), parse_declarations(type_ or []), plain) if stdin else None
     request = Request(Queries(sql, name, file), warehouse, follow, tz, cursor, options, table, explain)
-    sink: Sink
-    if format_ == Format.text if format_ else sys.stdout.isatty():
-        from rtdw_cli.commands.watch_text import TextSink
 
-        sink = TextSink(tz)
-    else:
-        sink = StreamSink(rows_only)
+    def new_sink() -> Sink:
+        if format_ == Format.text if format_ else sys.stdout.isatty():
+            from rtdw_cli.commands.watch_text import TextSink
+
+            return TextSink(tz)
+        return StreamSink(rows_only, holds_steps=group is not None)
+
     if stdin:
         hint_if_typing()
-    run_watch(request, sink, say)
+    if group is None:
+        run_watch(request, new_sink(), say)
+        return
+    from rtdw_cli.incremental.watch.federation import Share
+
+    with closing(Share(group, new_sink)) as share:
+        run_watch(replace(request, share=share), share, say)
 
 
 def _drop_cursor(folder: Path, name: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rtdw_cli.errors import Failure, TryAgain
 from rtdw_cli.incremental.watch.bookmark import Bookmark, Moment
@@ -23,6 +24,9 @@ from rtdw_cli.stream.reader import ReadOptions
 from rtdw_cli.stream.writer import Writer
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.folder import Warehouse
+
+if TYPE_CHECKING:
+    from rtdw_cli.incremental.watch.federation import Share
 
 Say = Callable[[str, str | None], None]
 
@@ -44,6 +48,7 @@ class Request:
     stdin: ReadOptions | None = None
     table: str | None = None  # for the rows of stdin that name none
     explain: bool = False
+    share: "Share | None" = None  # in a group of processes; it is the sink too
 
 
 def run_watch(request: Request, sink: Sink, say: Say) -> None:
@@ -90,6 +95,7 @@ class _Run:
         self._sender = Sender(connection, sink, self._bookmark.start_sending if self._bookmark else None)
         self._engine = Engine(connection, inputs, self._sender, request.tz)
         self._stdout = Writer()
+        self._all_groups: list[Group] = []
         self._clock = 0
         self._position: str | None = None
         self._told: set[str] = set()
@@ -120,13 +126,21 @@ class _Run:
             self._engine.identities, self._sender.bags = self._bookmark.identities, self._bookmark.bags
         self._position = moment.position if moment else None
         self._sink.begin(source, self._position)
-        self._engine.take(groups)
+        self._take(groups)
         if self._stdin is not None:
             self._stdin.want(self._engine.wanted)
         if moment is not None:
             self._clock = moment.clock
             with self._inputs.advanced(self._engine.wanted, moment.seq):
                 self._engine.step(self._clock, holds_still=True)
+
+    def _take(self, groups: list[Group]) -> None:
+        self._all_groups = groups
+        if share := self._request.share:
+            needed = share.needed(groups)
+            groups = arrange(self._connection, needed)
+            self._sender.owed |= share.take_gained(needed)
+        self._engine.take(groups)
 
     def _wait(self) -> bool:
         """A short wait for anything that may change a result."""
@@ -197,6 +211,8 @@ class _Run:
             self._engine.forget_expired(self._clock)
         if self._request.queries.has_changed():
             self._reload()
+        if self._request.share and self._request.share.has_changed():
+            self._switch_to(self._all_groups)
         if self._stdin is None or (now - self._started_at > _PATIENCE_SECONDS and not self._stdin.has_ended):
             for problem in self._problems():
                 self._tell_once(f"{str(problem).removesuffix('.')}; waiting.", problem.remedy)
@@ -209,7 +225,10 @@ class _Run:
         except (Failure, FileNotFoundError) as error:
             self._say(str(error), "The queries stay as they were.")
             return
-        self._engine.take(groups)
+        self._switch_to(groups)
+
+    def _switch_to(self, groups: list[Group]) -> None:
+        self._take(groups)
         with self._inputs.advanced(self._engine.wanted, self._stored.seq if self._stored else 0):
             if self._has_started:
                 self._engine.step(self._clock, holds_still=True)

@@ -20,8 +20,9 @@ _BIGINT_DIGITS = 18
 class StreamSink:
     """A small step is one write, so that a reader sees all of it or none."""
 
-    def __init__(self, rows_only: bool) -> None:
-        self._rows_only = rows_only
+    def __init__(self, rows_only: bool, holds_steps: bool = False) -> None:
+        """If it `holds_steps`, so is a large one."""
+        self._rows_only, self._holds_steps = rows_only, holds_steps
         self._writer = Writer()
         self._encoder = msgspec.json.Encoder()
         self._buffer = bytearray()
@@ -54,7 +55,7 @@ class StreamSink:
 
     def _write(self, data: bytes | memoryview) -> None:
         self._buffer += data
-        if len(self._buffer) > _BUFFER_BYTES:
+        if len(self._buffer) > _BUFFER_BYTES and not self._holds_steps:
             self._flush()
 
     def _flush(self) -> None:
