@@ -11,6 +11,7 @@ import msgspec
 
 from rtdw_cli.errors import Failure
 from rtdw_cli.serving.dispatch.backlog import Backlog
+from rtdw_cli.serving.dispatch.crew import Crew
 from rtdw_cli.serving.dispatch.ledger import Ledger, Progress, Trouble
 from rtdw_cli.serving.dispatch.subscriptions import Subscription
 from rtdw_cli.serving.dispatch.tables import DEAD_LETTERS, WAITING
@@ -26,6 +27,7 @@ class Office:
 
     ledger: Ledger
     warn: Callable[[str, str | None], None]
+    crew: Crew = field(default_factory=Crew)
     is_closing: bool = False
     crashes: list[Exception] = field(default_factory=list)  # such as a full disk, which end the run
 
@@ -35,16 +37,11 @@ class Courier(ABC):
         self.subscription = subscription
         self.trouble = trouble
         self.delivered = self.dead = 0
-        self.is_broken = False
+        self.is_broken = self.is_busy = False
         self.retry_at = trouble.not_before
         self.failing_since = time.time()
         self._office = office
-        self._thread: threading.Thread | None = None
         self._told: str | None = None
-
-    @property
-    def is_busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
 
     @property
     @abstractmethod
@@ -60,8 +57,8 @@ class Courier(ABC):
 
     def poke(self) -> None:
         if not self.is_busy and self.has_work and self.retry_at <= time.time():
-            self._thread = threading.Thread(target=self._work, daemon=True)
-            self._thread.start()
+            self.is_busy = True
+            self._office.crew.submit(self._work)
 
     def close(self) -> None:
         self.subscription.target.close()
@@ -81,6 +78,8 @@ class Courier(ABC):
                     self._back_off(error)
         except Exception as error:
             self._office.crashes.append(error)
+        finally:
+            self.is_busy = False
 
     def _back_off(self, error: Undelivered) -> None:
         subscription, now, failures = self.subscription, time.time(), self.trouble.failures + 1
@@ -151,7 +150,9 @@ class MessageCourier(Courier):
         self.delivered += message.lines.count(b"\n")
         self.queue.done(message)
         self._succeeded()
-        self._save()
+        self.note()
+        # An action is recorded before the next is taken. Lines in a file can wait a moment for company.
+        self._office.ledger.save(may_wait=self.subscription.is_bulk)
         return True
 
     def _bury(self, message: Message, reason: str, attempts: int) -> None:

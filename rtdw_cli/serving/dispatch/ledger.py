@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -22,6 +23,8 @@ from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
 
 COMMAND = "dispatch"
+
+_GATHERING_SECONDS = 0.05
 
 
 class Trouble(NamedTuple):
@@ -50,6 +53,7 @@ class Ledger:
         self._saved: dict[Subscription, Progress] = {}
         self._lock = threading.Lock()
         self._is_closed = False
+        self._saved_at = 0.0
 
     def knows(self, subscription: Subscription) -> bool:
         return subscription.name in self._cursors
@@ -71,6 +75,8 @@ class Ledger:
             if not resync:
                 cursor.refuse_if_restored("To go on from there: --resync")
             state = cursor.state
+            if isinstance(each.target, StreamTarget):
+                each.target.is_resyncing |= state.get("is_resyncing", False)
             if state["file"] != str(each.file) and each.name in names_in(state["file"]):
                 raise UsageError(
                     f"the subscription {each.name} is also in {state['file']}, and they would clash.",
@@ -83,7 +89,7 @@ class Ledger:
             is_same_target = state["target"] == each.target.shown
             trouble = Trouble(*map(state.get, Trouble._fields)) if is_same_target else Trouble()
             found.append(Progress(Position(cursor.seq + 1, state["sent"]), trouble))
-            if is_same_target and state["file"] == str(each.file) and not cursor.is_restored:
+            if is_same_target and state["file"] == str(each.file) and not resync:
                 self._saved[each] = found[-1]
         self._noted = dict(zip(subscriptions, found, strict=True))
         self.save()
@@ -106,12 +112,17 @@ class Ledger:
     def note(self, subscription: Subscription, progress: Progress) -> None:
         self._noted[subscription] = progress
 
-    def save(self) -> None:
+    def save(self, may_wait: bool = False) -> None:
+        """With `may_wait`, it is left to a later call if one was made just now."""
+        if may_wait and (self._lock.locked() or time.monotonic() - self._saved_at < _GATHERING_SECONDS):
+            return
         with self._lock:
-            moves = {each: to for each, to in self._noted.copy().items() if self._saved.get(each) != to}
+            noted = [self._noted.popitem() for _ in range(len(self._noted))]
+            moves = {each: to for each, to in reversed(noted) if self._saved.get(each) != to}
             if moves and not self._is_closed:
                 with self._catalog.transaction():
                     self._move(moves)
+                self._saved_at = time.monotonic()
 
     def save_with(
         self,
@@ -124,7 +135,7 @@ class Ledger:
         with self._lock:
             if not self._is_closed:
                 table.write(self._warehouse, added, removed, lambda seq: self._move({subscription: progress}))
-                self._noted[subscription] = progress
+                self._noted.pop(subscription, None)
 
     def close(self) -> None:
         """A courier that is still at work will store nothing more."""
@@ -135,6 +146,8 @@ class Ledger:
         for each, (position, trouble) in moves.items():
             state = {"file": str(each.file), "target": each.target.shown, "selection": each.selection}
             progress = {"sent": position.number, "erasures": self.erasures, **trouble._asdict()}
+            if isinstance(each.target, StreamTarget):  # a resync that fails is owed until it succeeds
+                progress["is_resyncing"] = each.target.is_resyncing
             cursor = self._cursors.get(each.name) or Cursor(COMMAND, each.name)
             self._cursors[each.name] = cursor.move(self._catalog, position.seq - 1, state | progress)
         self._saved |= moves

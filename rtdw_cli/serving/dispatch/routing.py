@@ -32,6 +32,7 @@ from rtdw_cli.warehouse.records import Table
 # Handing out costs a little for each subscription, so it waits until there is this much, or for this long.
 _SORTED_BYTES = 16 << 20
 _SORTED_SECONDS = 0.25
+_SECONDS_EACH = 0.002
 _BYTES_A_HIT = 40
 
 
@@ -171,7 +172,9 @@ class Router:
                     self._route(part)
             reached = int(batch.commits[-1].position) if batch.commits else reached
             size = sum(each.texts.nbytes + _BYTES_A_HIT * len(each.members) for each in self._found)
-            if size > _SORTED_BYTES or time.monotonic() - since > _SORTED_SECONDS:
+            if size > _SORTED_BYTES or time.monotonic() - since > _SORTED_SECONDS + _SECONDS_EACH * len(
+                self._couriers
+            ):
                 self._hand_out(reached, after)
                 since = time.monotonic()
                 if not self._active.any():

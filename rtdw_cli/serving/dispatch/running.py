@@ -119,6 +119,7 @@ class _Run:
                     return False
                 self._save()
                 saved_at = time.monotonic()
+            self._office.ledger.save(may_wait=True)
             if is_last:
                 time.sleep(_TICK_SECONDS)
             else:
@@ -140,6 +141,7 @@ class _Run:
             self._office.ledger.close()
             for courier in self._couriers:
                 courier.close()
+            self._office.crew.dismiss()
             self._router.close()
         if self._office.crashes:
             raise self._office.crashes[0]

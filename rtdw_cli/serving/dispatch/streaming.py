@@ -69,10 +69,14 @@ class StreamCourier(Courier):
         wanted = self.subscription
         warehouse = self._session.enter_context(Warehouse(self._folder))
         source = f"dispatch-{warehouse.catalog.id[:8]}-{wanted.name}"
-        self._seq, is_afresh = (
-            self._target.resume(warehouse.catalog, source, self._seq),
-            self._target.is_resyncing,
-        )
+        is_afresh = self._target.is_resyncing
+        reached = self._target.resume(warehouse.catalog, source, self._seq)
+        if reached > warehouse.catalog.seq and not is_afresh:
+            raise Failure(
+                f"{self._target.shown} is at _seq {reached}, which this warehouse has not come to.",
+                "To send the tables whole and go on: --resync",
+            )
+        self._seq = self._seq if is_afresh else reached
         after = str(self._seq) if self._seq and not is_afresh else None
         # As files, because the rows may be from many sources, whose clocks must not be merged into one.
         self._heading = _line(Open(source, after, files=True, afresh=is_afresh))
