@@ -112,6 +112,7 @@ def test_mistakes_change_nothing_and_a_failure_holds_up_only_its_readers(rtdw):
         (["x", "copy orders to 'leak.csv'"], 2, "refused"),
         (["x", "select 1; select 2"], 2, "one SELECT"),
         (["x", "from orders", "--sort", "size"], 2, "no column size"),
+        (["x", "select city from orders", "--partition", "City"], 2, "all its columns"),
         (["x", "select error('bad') as e from orders"], 1, "bad"),
         (["x", "from orders", "--to", "mysql://me:hunter2@127.0.0.1/db"], 2, "not a target"),
     ]:

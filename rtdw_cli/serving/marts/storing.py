@@ -23,7 +23,7 @@ from rtdw_cli.warehouse.records import BASE, DELTA, Segment, StoredColumn, Table
 
 _WORTH_MERGING = 0.2  # changes, as a share of the base's rows
 _MOST_DELTAS = 32
-_UNSTORABLE = re.compile(r"(?i)\b(union\(|variant|tuple\()")
+_UNSTORABLE = re.compile(r"\b(UNION\(|TUPLE\(|VARIANT(?=[\[,)]|$))")
 
 
 class Draft(NamedTuple):
@@ -48,6 +48,8 @@ def table_for(definition: Definition, result: DuckDBPyRelation, key: Sequence[st
         if name.lower() not in ids:
             listed = ", ".join(column.label for column in columns)
             raise UsageError(f"it has no column {name} to sort or partition by.", f"Its columns: {listed}")
+    if ids.keys() == {name.lower() for name in definition.partition}:
+        raise UsageError("it can't be partitioned by all its columns.", "Sort by some of them instead.")
     keys = (tuple(ids[name.lower()] for name in key),)
     return Table(definition.table, definition.table, columns=tuple(columns), keys=keys, owner=OWNER)
 

@@ -17,6 +17,7 @@ from rtdw_cli.warehouse.folder import Warehouse
 
 _MARK = "_rtdw_mart.json"  # readers of Parquet pass over a name that begins with an underscore
 _ONLY_FILE = "data.parquet"
+_UNFINISHED = "draft"  # the suffix of files so far, lest a search of the whole target find a killed run's
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class ParquetFolder:
             draft.mkdir()
             try:
                 _fill(draft, delivery.mart, folder, files, delivery.since(held) if is_whole else None)
-                names = sorted(str(file.relative_to(draft)) for file in _files_in(draft))
+                finished = [file.rename(file.with_suffix(".parquet")) for file in _files_in(draft)]
+                names = sorted(str(file.relative_to(draft)) for file in finished)
                 (draft / _MARK).write_text(json.dumps(delivery.mark._asdict() | {"files": names}) + "\n")
                 for path in [*draft.rglob("*"), draft]:
                     durable.sync(path)
@@ -83,14 +85,14 @@ def _files_in(folder: Path) -> list[Path]:
 def _fill(draft: Path, mart: Stored, folder: Path, files: list[Path], since: int | None) -> None:
     partition = {name.lower() for name in mart.definition.partition}
     if not partition:
-        _copy(mart, mart.rows_in_order, draft / _ONLY_FILE)
+        _copy(mart, mart.rows_in_order, draft / f"data.{_UNFINISHED}")
         return
     if since is None or partition & {name.lower() for name in mart.key} or folder / _ONLY_FILE in files:
         _copy_partitions(mart, mart.rows_in_order, draft)
     else:
         _update_partitions(draft, mart, folder, files, since)
     if not _files_in(draft):  # readers would still like the columns
-        _copy(mart, mart.rows, draft / _ONLY_FILE)
+        _copy(mart, mart.rows, draft / f"data.{_UNFINISHED}")
 
 
 def _update_partitions(draft: Path, mart: Stored, folder: Path, files: list[Path], since: int) -> None:
@@ -115,14 +117,14 @@ def _update_partitions(draft: Path, mart: Stored, folder: Path, files: list[Path
     written = {folder / file.parent.relative_to(draft) for file in _files_in(draft)}
     for file in files:
         if file.parent not in left | written:
-            link = draft / file.relative_to(folder)
+            link = draft / file.relative_to(folder).with_suffix(f".{_UNFINISHED}")
             link.parent.mkdir(parents=True, exist_ok=True)
             link.hardlink_to(file)
 
 
 def _copy_partitions(mart: Stored, rows: str, draft: Path) -> None:
     # With new names, a reader that listed the files before the swap fails, and doesn't mix two versions.
-    names = f"FILENAME_PATTERN 'data_{mart.table.last_seq}_{{i}}'"
+    names = f"FILENAME_PATTERN 'data_{mart.table.last_seq}_{{i}}', FILE_EXTENSION '{_UNFINISHED}'"
     if mart.definition.sort:  # threads would each write their own share of a partition
         mart.connection.execute("SET threads = 1")
     _copy(mart, rows, draft, f", PARTITION_BY ({listed(mart.definition.partition)}), {names}")
