@@ -77,7 +77,7 @@ def test_replace_keeps_only_the_difference(rtdw):
         (3, "old", 1, "delete"),
         (4, "new", 2, None),
     ]
-    rtdw.load([], "--table", "t", "--replace")
+    rtdw.run("load", "/dev/null", "--table", "t", "--replace")
     assert rtdw.rows("from t") == []
 
 

@@ -17,6 +17,7 @@ from rtdw_cli.commands.runtime import (
     summarize,
 )
 from rtdw_cli.errors import BadData, UsageError
+from rtdw_cli.producers import producers_of
 
 if TYPE_CHECKING:
     from rtdw_cli.stream.events import Reject
@@ -72,6 +73,7 @@ def load(
       rtdw-load export.csv --encoding cp1252 --decimal-comma --date-format %d.%m.%Y
       rtdw-load --type total=text --replay-rejects
     """
+    producers = producers_of(files or ["-"]) if replace else []  # at once, while they still run
     from rtdw_cli.stream.reader import ReadOptions
     from rtdw_cli.stream.types import parse_declarations
     from rtdw_cli.warehouse.inputs import load_inputs
@@ -87,7 +89,7 @@ def load(
         hint_if_typing()
     with progress("Loading") as report:
         outcome = load_inputs(
-            warehouse, files or ["-"], table, options, formats, prefix, replace, _tell, report
+            warehouse, files or ["-"], table, options, formats, prefix, replace, _tell, report, producers
         )
     summarize(f"Loaded {outcome.changes:,} changes.")
     for column in outcome.unused_types:

@@ -73,6 +73,7 @@ class Input:
             raise Failure(f"{path}: {error.strerror}.") from None
         status = os.fstat(self._file.fileno())
         self.is_file = stat.S_ISREG(status.st_mode)
+        self.is_pipe = stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)
         self._size = status.st_size if self.is_file else None
         self._done = self._file.tell() if self.is_file else 0
         self._unread = b""

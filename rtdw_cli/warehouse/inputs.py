@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rtdw_cli.errors import BadData
+from rtdw_cli.producers import Producer, failure_among
 from rtdw_cli.progress import Report
 from rtdw_cli.stream.blocks import STDIN, Input
 from rtdw_cli.stream.events import Batch, Event, Open, Reject
@@ -14,6 +15,8 @@ from rtdw_cli.stream.reader import Reader, ReadOptions
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.load import Loader, Outcome
 from rtdw_cli.warehouse.sources import check_warehouse
+
+_SAVE_IT = "If the input is whole all the same, save it in a file and load that."
 
 
 def load_inputs(
@@ -26,6 +29,7 @@ def load_inputs(
     replacing: bool,
     on_reject: Callable[[Reject], None],
     report: Report,
+    producers: Iterable[Producer] = (),
 ) -> Outcome:
     for path in paths:
         if path != STDIN:
@@ -37,10 +41,14 @@ def load_inputs(
             source = Input(path, report)
             decoder, blocks = open_decoder(Origin(source, table or source.stem, reader, formats))
             loader.is_feed = decoder.is_feed
+            if replacing and source.is_pipe and loader.known(table or source.stem or ""):
+                blocks = _not_empty(blocks, source.name)
             events = _uncut(decoder, blocks) if replacing else decoder.events(blocks)
             checked = _checked(events, folder, is_saved=source.is_file)
             at_once = paths != [STDIN] or decoder.is_document
             loader.load(checked, at_once, expected_table=table or source.stem)
+        if failure := failure_among(producers):
+            raise BadData(f"{failure}, so its output may not be whole; nothing was replaced.", _SAVE_IT)
         outcome = loader.finish()
         if options.types and outcome.changes:
             outcome.unused_types = sorted(options.types.keys() - _columns(warehouse, prefix))
@@ -58,6 +66,19 @@ def _columns(warehouse: Warehouse, prefix: str) -> set[str]:
     }
 
 
+def _not_empty(blocks: Iterable[Block], name: str) -> Iterator[Block]:
+    """An empty pipe is what a command leaves that fails at its start."""
+    is_empty = True
+    for block in blocks:
+        is_empty = is_empty and not block.text.strip()
+        yield block
+    if is_empty:
+        raise BadData(
+            f"{name}: nothing came down the pipe; nothing was replaced.",
+            "See that its writer ran. To empty the table, load an empty file, such as /dev/null.",
+        )
+
+
 def _uncut(decoder: Decoder, blocks: Iterable[Block]) -> Iterator[Event]:
     """Refuse input that stops inside a record, as when its writer dies: it is not the whole table."""
     unended: list[int] = []
@@ -65,6 +86,12 @@ def _uncut(decoder: Decoder, blocks: Iterable[Block]) -> Iterator[Event]:
     def watched() -> Iterator[Block]:
         for block in blocks:
             if not block.is_ended and not decoder.is_document:
+                if decoder.records_can_grow and decoder.origin.file.is_pipe:  # 12 may be half of 1234
+                    raise BadData(
+                        f"{decoder.origin.name}:{block.line}: the input ends here with no line end, "
+                        "so it may be cut short; nothing was replaced.",
+                        _SAVE_IT,
+                    )
                 unended.append(block.line)
             yield block
 
