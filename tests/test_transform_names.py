@@ -37,7 +37,23 @@ def test_tables_of_like_names_may_both_exist(rtdw):
 
     assert passed("users", [row("user"), row("users")]) == row("user")
     assert passed("users", [row("user")], "--type", "users.email=text") == row("user")
-    assert passed("log_1", [row("log_2")]) == row("log_2")
+    assert passed("log_1", [{"_table": "log_2", "id": 1}]) == {"_table": "log_2", "id": 1}
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        HIDE.format("clients"),
+        "select * exclude (EMAIL, phone) from clients",
+        "select c.* exclude (c.email) from clients c",
+        "select id, city from clients",
+        "select id, age, md5(lower(email)) as email from clients",
+    ],
+)
+def test_a_table_of_any_name_is_refused_if_it_has_what_an_unused_rule_hides(rtdw, rule):
+    lines = ndjson([{"_table": "orders", "id": 1}, row("people") | {"city": "Oslo"}])
+    result = rtdw.run("transform", rule, stdin=lines, status=2)
+    assert "Did you mean people?" in result.stderr and EMAIL not in result.stdout + result.stderr
 
 
 def test_a_database_without_the_table_stores_nothing_in_the_first_run_or_a_later_one(rtdw):

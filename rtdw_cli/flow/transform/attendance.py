@@ -1,9 +1,13 @@
 """Noticing a rule whose table does not exist, before the table that it meant passes untouched."""
 
 import difflib
+import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from rtdw_cli.errors import UsageError
 from rtdw_cli.flow.transform.rules import STDIN, Rule
@@ -26,6 +30,11 @@ class Attendance:
     def is_in_doubt(self) -> bool:
         """Whether a commit might yet be refused."""
         return bool(self._awaited and self._lists_its_tables)
+
+    @property
+    def is_wary(self) -> bool:
+        """Whether only its columns can show that a passing table is one that a rule should have hidden."""
+        return not self._lists_its_tables and any(rule.may_hide for rule in self._awaited)
 
     def came(self, label: str | None) -> None:
         self._awaited = [rule for rule in self._awaited if rule.table.lower() != label]
@@ -60,6 +69,24 @@ class Attendance:
                 )
             if _is_slip(rule.table.lower(), name.lower()):
                 raise _refusal(rule, f"no {rule.table} has come, and {name}", f"Did you mean {name}?")
+
+    def rows_pass(self, name: str, lines: pa.StringArray) -> None:
+        """Refuse rows that a rule would fit, if its own table has not come."""
+
+        def have(column: str) -> bool:
+            spellings = {json.dumps(column, ensure_ascii=each) for each in (True, False)}
+            pattern = "|".join(rf"\Q{each}\E\s*:" for each in spellings)
+            found = pc.match_substring_regex(lines.view(pa.binary()), pattern, ignore_case=True)
+            return bool(pc.any(found).as_py())
+
+        for rule in (each for each in self._awaited if each.may_hide):
+            shown = sorted(filter(have, rule.secret_columns))
+            # One column, such as id, is in too many tables to tell anything.
+            if not shown and len(rule.named_columns) > 1 and all(map(have, rule.named_columns)):
+                shown = sorted(rule.named_columns)
+            if shown:
+                reason = f"no {rule.table} has come, and {name}, which has {', '.join(shown)},"
+                raise _refusal(rule, reason, f"Did you mean {name}?")
 
     def committed(self, sources: Iterable[str]) -> None:
         """Called before the commits are passed on, so that a refusal leaves nothing stored."""

@@ -146,6 +146,8 @@ class Transformer:
             if self._label(name):
                 continue
             self._let_pass(name)
+            if name and self._attendance.is_wary:
+                self._attendance.rows_pass(name, routed.pick(places))
             if name is None and self._may_hide:  # they may be of a table that has something to hide
                 routed.bad.update(dict.fromkeys(places.tolist(), "it names no _table, so no rule applies"))
             else:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import duckdb
@@ -28,6 +29,7 @@ _CLAUSES = {
     "sample": "a sample",
 }
 _MODIFIERS = {"DISTINCT_MODIFIER": "DISTINCT", "ORDER_MODIFIER": "ORDER BY"}
+_HASHES = ("mask", "md5", "sha1", "sha256", "hash")
 _WHOLE_TABLES = "Load the rows first; then use rtdw-query, or rtdw-agg to keep an aggregate up to date."
 
 
@@ -56,8 +58,29 @@ class Rule:
             for item in self.select["select_list"]
         )
 
+    @cached_property
+    def named_columns(self) -> set[str]:
+        """In lower case. Some may be of its lookups."""
+        return _columns_in([self.select["select_list"], self.select["where_clause"]]) | self.secret_columns
+
+    @cached_property
+    def secret_columns(self) -> set[str]:
+        """Those that it masks, replaces or excludes by name, in lower case."""
+        found = set()
+        for node in syntax.walk(self.select["select_list"]):
+            if node.get("function_name", "").lower() in _HASHES:
+                found |= _columns_in(node)
+            found |= {name.lower() for name in node.get("exclude_list", ())}
+            found |= {entry["column"].lower() for entry in node.get("qualified_exclude_list", ())}
+            found |= {entry["key"].lower() for entry in node.get("replace_list", ())}
+        return found
+
     def refusal(self, reason: str, remedy: str | None = None) -> UsageError:
         return UsageError(f"{self.place}: {reason}", remedy)
+
+
+def _columns_in(tree: object) -> set[str]:
+    return {node["column_names"][-1].lower() for node in syntax.walk(tree) if node.get("column_names")}
 
 
 def parse_rules(connection: Connection, texts: list[tuple[str | None, str]]) -> list[Rule]:
