@@ -223,7 +223,8 @@ def test_the_live_demo_shows_orders_and_stops_all_that_it_started(rtdw, tmux):
 
 
 def test_the_manuals_unit_and_crontab_work(rtdw):
-    manual = (ROOT / "docs" / "operations.md").read_text().replace("/var/lib/rtdw", str(rtdw.folder))
+    manual = (ROOT / "docs" / "operations.md").read_text()
+    manual = manual.replace("/var/lib/rtdw", str(rtdw.folder)).replace("/mnt", str(rtdw.folder))
     unit, crontab = (re.search(rf"```{kind}\n(.*?)```", manual, re.S)[1] for kind in ("ini", "crontab"))
     for name, prefix in (("shop", ""), ("till", "till_")):
         capture = f'rtdw-capture "sqlite://$PWD/{name}.db" --install-triggers | rtdw-load --prefix "{prefix}"'
