@@ -100,6 +100,7 @@ class Catalog:
         """Replace all that the other holds, in one transaction."""
         with other._explained():
             self._db.backup(other._db)
+        other.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # `close` would see no change
 
     def faults(self) -> list[str]:
         """What SQLite finds wrong with the file, and what doesn't fit together in it."""
