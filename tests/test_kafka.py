@@ -187,3 +187,19 @@ def test_through_kafka_is_exactly_once_whichever_side_is_killed(rtdw, broker):
         int(line["_pos"]) for line in map(json.loads, broker.messages(topic)) if line["_op"] == "commit"
     ]
     assert commits == sorted(set(commits))
+
+
+def test_a_restored_publisher_stops_and_its_resync_levels_the_reader(rtdw, broker):
+    topic = broker.new_topic()
+    (rtdw.folder / "out.toml").write_text(f'[feed]\nkafka = "{broker.url(topic)}"\n')
+    copying = f"rtdw-capture {broker.url(topic)} -w copy | rtdw-load -w copy"
+    rtdw.load([{"_table": "t", "n": 1}])
+    rtdw.shell("rtdw-dispatch out.toml && rtdw-admin backup saved")
+    rtdw.load([{"_table": "t", "n": 2}])
+    rtdw.shell(f"rtdw-dispatch out.toml && {copying} && rm -r warehouse && mv saved warehouse")
+    rtdw.load([{"_table": "t", "n": 3}])
+    assert "--resync" in rtdw.run("dispatch", "out.toml", status=1).stderr
+    rtdw.run("dispatch", "out.toml", "--resync")
+    rtdw.load([{"_table": "t", "n": 4}])
+    rtdw.shell(f"rtdw-dispatch out.toml && {copying}")
+    assert rtdw.rows("from t order by n", "-w", "copy") == [(1,), (3,), (4,)]

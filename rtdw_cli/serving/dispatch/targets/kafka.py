@@ -36,7 +36,7 @@ class Kafka(StreamTarget):
         with _retried():
             self._publisher = Publisher(self._cluster, source)  # first, to fence off a killed run's messages
             last = self._publisher.last_commit()
-        if last is None:
+        if last is None or self.is_resyncing:
             return after
         if last.source != source:
             raise Failure(
