@@ -80,6 +80,7 @@ def test_facts_in_a_bag_join_a_dimension_in_two_roles_by_local_dates(rtdw):
     for line, words in {
         "dimension d people --type2 town": "--type2: people has no column town",
         "dimension d people --type2 city --type3 city": "--type3: city comes twice",
+        "facts f deals --time day --dimension person=day": "--dimension person: day is date, but its id",
         "states s deals --state buyer": "deals has no key",
         "facts f deals --time buyer --dimension person=buyer": "--time needs one column of dates",
         "facts f deals --time day --dimension deal=buyer": "--dimension: deal is not a dimension",
@@ -136,3 +137,42 @@ def test_a_vault_follows_references_under_a_prefix_and_says_what_it_leaves_out(r
         select hr_staff_hk, id from mart.dv_hub_hr_staff order by id;
         select hr_staff_hk, parent_hr_staff_hk from mart.dv_link_hr_staff_hr_staff
     """) == [(ten, 10), (twenty, 20), (ten, twenty)]
+
+
+def test_erasing_reaches_a_row_that_only_a_model_still_has(rtdw):
+    rtdw.load(
+        [
+            schema("people", ["id"], id="bigint", email="text"),
+            change("people", "01-01T00:00:00", id=1, email="stays@example.com"),
+            change("people", "01-01T00:00:00", id=2, email="left@example.com"),
+            change("people", "01-02T00:00:00", "delete", id=2),
+        ]
+    )
+    rtdw.shell("rtdw-mart dimension person people --latest && rtdw-sweep --retain people=1d")
+    assert rtdw.rows("select count(*) from history.people; select count(*) from mart.person") == [(1,), (2,)]
+    rtdw.run("admin", "erase", "people", "--where", "email = 'left@example.com'")
+    assert rtdw.rows("select email from mart.person") == [("stays@example.com",)]
+
+
+def test_a_run_adds_the_periods_after_its_last_and_a_late_delete_takes_rows_out(rtdw):
+    def week_ends(*changes):
+        rtdw.load(changes)
+        span = "--from 2024-03-10 --until 2024-03-30 --tz America/Chicago"
+        rtdw.shell(f"rtdw-mart balances w accounts --every 1w {span} --latest")
+        return rtdw.rows("select period_end, id, balance from mart.w order by all")
+
+    # The clocks go forward on Sunday the 10th, so that week ends at 05:00 UTC.
+    assert week_ends(
+        schema("accounts", ["id"], id="bigint", balance="bigint"),
+        change("accounts", "02-01T00:00:00", id=1, balance=1),
+        change("accounts", "03-11T04:59:59", id=1, balance=2),
+        change("accounts", "03-11T05:00:00", "delete", id=1),
+    ) == [("2024-03-10", 1, 2)]
+    assert week_ends(change("accounts", "03-09T00:00:00", id=2, balance=5)) == [
+        ("2024-03-10", 1, 2),
+        *((f"2024-03-{day}", 2, 5) for day in (10, 17, 24)),
+    ]
+    assert week_ends(change("accounts", "03-12T00:00:00", "delete", id=2)) == [
+        ("2024-03-10", 1, 2),
+        ("2024-03-10", 2, 5),
+    ]

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
+from copy import deepcopy
 from datetime import date, datetime
 from decimal import Decimal
 
@@ -126,12 +127,14 @@ def test_models_follow_a_random_history_and_keep_their_keys(rtdw, seed):
     steps = [{"resnapshot": True}, {"truncate": True}, {"added_column": "branch"}, {}]
     for number, step in enumerate(steps):
         rtdw.load(bank.trade(35, **step))
+        seen = deepcopy(bank)
         if number % 2:
-            rtdw.run("sweep")
-            rtdw.run("mart", "run")
-        else:
             rtdw.run("mart", "run", "--latest")
-        earlier, keys = keys, check(rtdw, bank)
+        else:
+            rtdw.run("sweep")
+            rtdw.load(bank.trade(5))  # which this run must not see
+            rtdw.run("mart", "run")
+        earlier, keys = keys, check(rtdw, seen)
         assert earlier < keys
 
     rtdw.run("mart", "run", "--rebuild")

@@ -2,7 +2,7 @@
 
 from rtdw_cli.errors import UsageError
 from rtdw_cli.serving.marts.models.history import History
-from rtdw_cli.serving.marts.models.model import Layout, Model, aliases, select
+from rtdw_cli.serving.marts.models.model import Layout, Model, aliases, select, unlisted
 from rtdw_cli.serving.marts.models.surrogates import with_earlier_keys
 from rtdw_cli.serving.marts.recipe import Changes, Inputs, Whole
 from rtdw_cli.sql.quoting import identifier
@@ -39,7 +39,7 @@ class _Build:
         self.type1, self.type2, self.type3 = model.choose(history.table, *model.optional, rest="type1")
         chosen = (*self.type1, *self.type2, *self.type3)
         self.columns = [column for column in history.table.live_columns if column in chosen]
-        self.has_spans = bool(model.options.get("type2"))
+        self.has_spans = bool(unlisted(model.options.get("type2", "")))
         self.surrogate = surrogate_of(model.definition.name)
         self.layout = Layout([self.surrogate, *_MARKS], [*history.key, *self.columns])
         self.befores = {

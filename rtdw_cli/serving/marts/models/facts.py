@@ -106,6 +106,10 @@ def _join(
         own, other = f"fact.{column.alias}", f"{match}._natural{place}"
         if types.TEXT in (held[label], types.stored_as(column.type)):
             own, other = f"CAST({own} AS VARCHAR)", f"CAST({other} AS VARCHAR)"
+        elif not _is_comparable(held[label], column.type):
+            raise UsageError(
+                f"--dimension {name}: {column.label} is {column.type}, but its {label} is {held[label]}."
+            )
         equal.append(f"{own} = {other}")
     fields = select(
         f"{identifier(table.live_columns[0].label)} AS _key",
@@ -124,3 +128,7 @@ def _join(
             FROM {rows} WHERE valid_to IS DISTINCT FROM valid_from
         ) AS {match} ON {on} AND CAST(fact.{time.alias} AS TIMESTAMPTZ) >= {match}._from
     """
+
+
+def _is_comparable(one: str, other: str) -> bool:
+    return one == other or all(map(types.is_number, (one, other))) or {one, other} <= {*types.MOMENTS}

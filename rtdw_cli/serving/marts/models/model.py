@@ -32,7 +32,7 @@ class Model(ABC):
                 f"the model {definition.model} has no option {unknown[0]}.",
                 f"Its options: {', '.join(known)}",
             )
-        if missing := [name for name in self.required if not self.options.get(name)]:
+        if missing := [name for name in self.required if not unlisted(self.options.get(name, ""))]:
             raise UsageError(f"the model {definition.model} needs --{missing[0]}.")
 
     @property
