@@ -252,6 +252,22 @@ def test_a_restored_warehouse_is_noticed_and_reuses_no_key(rtdw):
     assert (lost["_tx"], later["id"]) == (later["_tx"], 3) and lost["_delivery"] != later["_delivery"]
 
 
+def test_an_erased_row_leaves_the_letters_and_is_never_escalated(rtdw):
+    def subscriptions(after):
+        late = {"start": True, "after": after, "columns": ["city"], "file": "late.out"}
+        subscribe(rtdw, refusing={"start": True, "command": "exit 65"}, late=late)
+
+    load(rtdw, [{"id": 1, "name": "forgotten", "city": "Oslo"}, {"id": 2, "name": "kept", "city": "Oslo"}])
+    subscriptions("1h")
+    assert run_here(rtdw).dead == 2
+    rtdw.run("admin", "erase", "orders", "--where", "id = 1")
+    assert not any(b"forgotten" in path.read_bytes() for path in rtdw.warehouse.rglob("*") if path.is_file())
+    subscriptions("1ms")
+    run_here(rtdw)
+    assert received(rtdw, "late.out", "_op", "id", "city") == [("insert", None, "Oslo")]
+    assert rtdw.rows("select line::json->>'name' from dispatch.dead_letters") == [("kept",)]
+
+
 class Recorder(targets.StreamTarget):
     """Fails once, and keeps only whole transactions, as a broker does."""
 

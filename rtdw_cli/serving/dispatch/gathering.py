@@ -9,6 +9,7 @@ from rtdw_cli.stream.events import Batch, Rows
 from rtdw_cli.warehouse.feed import Change
 
 _BYTES = 8 << 20
+_BYTES_A_LINE = 150  # besides its values, once it is spelled
 
 
 def gathered(events: Iterable[Change]) -> Iterator[Batch]:
@@ -18,12 +19,18 @@ def gathered(events: Iterable[Change]) -> Iterator[Batch]:
     for event in events:
         if isinstance(event, Batch):
             waiting.append(event)
-            size += sum(rows.values.nbytes + rows.lines.nbytes for rows in event.rows)
+            size += sum(rows.values.nbytes + _BYTES_A_LINE * len(rows) for rows in event.rows)
             if size > _BYTES:
                 yield _merged(waiting)
                 waiting, size = [], 0
     if waiting:
         yield _merged(waiting)
+
+
+def halves(batch: Batch) -> list[Batch]:
+    middle = int(np.median(np.concatenate([rows.lines for rows in batch.rows]))) + 1
+    head, tail = Batch(batch.rows).split(middle)
+    return [head, Batch(tail.rows, batch.commits)]
 
 
 def _merged(batches: list[Batch]) -> Batch:

@@ -21,7 +21,7 @@ from rtdw_cli.stream.events import DELETE, INSERT, OPS, UPDATE, Rows
 from rtdw_cli.stream.shape import Shape, distinct_names
 
 _OWN_NAMES = ("_image", "_op", "_seq", "_tx", "_ts", "_table")
-_MOST_HITS = 2_000_000
+_MOST_HITS = 1_000_000
 _serials = itertools.count()
 
 

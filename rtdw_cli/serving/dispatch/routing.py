@@ -1,6 +1,7 @@
 """One reading of the log for many subscriptions: each change is matched once, and spelled once."""
 
 import hashlib
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,7 @@ from rtdw_cli.errors import Failure
 from rtdw_cli.serving.dispatch import journal
 from rtdw_cli.serving.dispatch.backlog import Backlog
 from rtdw_cli.serving.dispatch.couriers import MessageCourier
-from rtdw_cli.serving.dispatch.gathering import gathered
+from rtdw_cli.serving.dispatch.gathering import gathered, halves
 from rtdw_cli.serving.dispatch.lines import as_seen, with_columns
 from rtdw_cli.serving.dispatch.matching import Hits, Matcher, TooMany
 from rtdw_cli.serving.dispatch.resending import netted
@@ -165,11 +166,7 @@ class Router:
 
     def _route_all(self, batches: Iterable[Batch], after: int) -> None:
         reached, since = after, time.monotonic()
-        for batch in batches:
-            for rows in batch.rows:
-                changes, truncates = journal.unpacked(rows)
-                for part in self._between(netted(self._warehouse.catalog, changes), truncates):
-                    self._route(part)
+        for batch in itertools.chain.from_iterable(map(self._routed, batches)):
             reached = int(batch.commits[-1].position) if batch.commits else reached
             size = sum(each.texts.nbytes + _BYTES_A_HIT * len(each.members) for each in self._found)
             if size > _SORTED_BYTES or time.monotonic() - since > _SORTED_SECONDS + _SECONDS_EACH * len(
@@ -179,6 +176,22 @@ class Router:
                 since = time.monotonic()
                 if not self._active.any():
                     return
+
+    def _routed(self, batch: Batch) -> Iterator[Batch]:
+        """Route a batch, in parts if it has too many hits for memory. Each is given back when it is done."""
+        earlier = len(self._found)
+        try:
+            for rows in batch.rows:
+                changes, truncates = journal.unpacked(rows)
+                for part in self._between(netted(self._warehouse.catalog, changes), truncates):
+                    self._route(part)
+        except TooMany:
+            del self._found[earlier:]
+        else:
+            yield batch
+            return
+        for half in halves(batch):
+            yield from self._routed(half)
 
     def _between(self, rows: Rows, truncates: list[journal.Truncation]) -> Iterator[Rows]:
         """The runs of rows between a journal's truncates, each of which is routed in its turn."""
@@ -200,13 +213,7 @@ class Router:
         assert rows.tx is not None
         active = np.zeros_like(self._active)
         active[self._members[rows.table]] = True
-        try:
-            hits, misfits = self._matcher(rows).match(rows, active & self._active)
-        except TooMany:
-            is_early = np.arange(len(rows)) < len(rows) // 2
-            self._route(rows.where(is_early))
-            self._route(rows.where(~is_early))
-            return
+        hits, misfits = self._matcher(rows).match(rows, active & self._active)
         for member, misfit in misfits.items():
             if self._couriers[member].queue.end.seq <= rows.tx[-1].as_py():
                 self._stop(member, rows, misfit.reason)

@@ -10,7 +10,6 @@ import msgspec
 import pyarrow as pa
 
 from rtdw_cli.serving.dispatch.backlog import Position, with_keys
-from rtdw_cli.serving.dispatch.lines import with_columns
 from rtdw_cli.serving.dispatch.subscriptions import Subscription
 from rtdw_cli.serving.dispatch.targets import Message
 from rtdw_cli.stream.events import Rows
@@ -23,7 +22,7 @@ class Wait(NamedTuple):
     since: int  # in microseconds
     delivery: str  # the idempotency key
     table_name: str
-    line: str  # the row as it is now
+    line: str  # the row as it is now, with all its columns so that rtdw-admin erase can tell whose it is
 
 
 class Waitlist:
@@ -53,12 +52,11 @@ class Waitlist:
         return self._due() is None
 
     def take(self, rows: Rows, marks: list[str]) -> None:
-        whole, chosen = row_lines(rows), row_lines(with_columns(rows, self._subscription.columns))
         assert rows.ts is not None
         times = rows.ts.view(pa.int64()).to_pylist()
         with self._lock:
-            for text, line, ts, mark in zip(whole.to_pylist(), chosen.to_pylist(), times, marks, strict=True):
-                change = msgspec.json.decode(text)
+            for line, ts, mark in zip(row_lines(rows).to_pylist(), times, marks, strict=True):
+                change = msgspec.json.decode(line)
                 if change["_tx"] >= self.end.seq:
                     self._apply(change, rows.shape.key, line, ts, mark)
 
@@ -87,7 +85,7 @@ class Waitlist:
     def peek(self) -> Message | None:
         if (wait := self._due()) is None:
             return None
-        line = wait.line + "\n"
+        line = _as_insert(wait.line, self._subscription.columns) + "\n"
         if self._subscription.is_bulk:
             line = with_keys(pa.array([line]), wait.delivery)[0].as_py()
         return Message(wait.delivery, line.encode())
@@ -138,7 +136,9 @@ def _identity(table: str, row: dict[str, Any], key: tuple[str, ...]) -> str:
     ]
 
 
-def _as_insert(line: str) -> str:
+def _as_insert(line: str, columns: tuple[str, ...] = ()) -> str:
     members = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
     members.pop("_before", None)
+    if columns:
+        members = {name: members[name] for name in ("_table", *_STAMPS, *columns) if name in members}
     return msgspec.json.encode(members | {"_op": "insert"}).decode()
