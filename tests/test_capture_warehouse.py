@@ -148,3 +148,11 @@ def test_mariadb_on_another_host(rtdw, flags):
             rtdw.shell(SSH + f"rtdw-status --position shop | {capture} | tee last.ndjson | rtdw-load")
         assert "truncate" not in (rtdw.folder / "last.ndjson").read_text()
         assert count(rtdw, "history.t") == 2
+
+
+def test_max_rate_holds_back_the_first_copy(rtdw):
+    write(rtdw, *({"id": id_} for id_ in range(1000)))
+    slow = rtdw.shell("timeout 2 rtdw-capture rtdw://$PWD/origin --max-rate 1", status=124)
+    assert '"insert"' not in slow.stdout
+    sync(rtdw, "--max-rate 5000")
+    assert count(rtdw, "t") == 1000

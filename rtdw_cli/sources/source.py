@@ -105,13 +105,14 @@ def open_source(address: str, options: CaptureOptions) -> Source:
         )
     if is_url and scheme.lower() != "kafka" and options.files != FileOptions():
         raise UsageError(
-            "--table, --key, --type and the options of formats are for files and Kafka.", "To choose tables: --tables"
+            "--table, --key, --type and the options of formats are for files and Kafka.",
+            "To choose tables: --tables",
         )
     takes_templates = scheme.lower() in ("postgres", "postgresql", "sqlite") and not options.polling
     if options.templates is not None and not takes_templates:
         raise UsageError("--template is for PostgreSQL and SQLite, without --poll.")
-    if options.max_rate and (not is_url or scheme.lower() == "rtdw"):
-        raise UsageError("--max-rate is for the snapshots of PostgreSQL, MySQL and SQLite.")
+    if options.max_rate and not is_url:
+        raise UsageError("--max-rate is for the snapshots of databases.")
     module, name = _POLLING if options.polling else _SOURCES[scheme.lower()] if is_url else _FILES
     create: Callable[[str, CaptureOptions], Source] = getattr(importlib.import_module(module), name)
     return create(address, options)

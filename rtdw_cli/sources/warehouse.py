@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import msgspec
 
 from rtdw_cli.errors import Failure, UsageError
 from rtdw_cli.sources.handshake import Handshake
+from rtdw_cli.sources.pacing import Pace
 from rtdw_cli.sources.selection import Selection, matching_tables
 from rtdw_cli.sources.source import CaptureOptions, Problem, pause
 from rtdw_cli.sql.connection import connect
@@ -72,10 +74,15 @@ class WarehouseSource:
             with origin.snapshot(feed.wants) as snapshot:
                 due = self._due(snapshot, former)
                 writer.control(self._handshake.open_line(stored.position))
-                changes = () if after is None else feed.between(snapshot, after, snapshot.seq)
+                changes: Iterable[Change] = (
+                    () if after is None else feed.between(snapshot, after, snapshot.seq)
+                )
+                pace = Pace(options.max_rate, partial(pause, writer))
+                if stored.position is None:  # the log from its start stands in for a snapshot
+                    changes = _paced(changes, pace)
                 if due or after is None:
                     _send(writer, changes, but_for=due)
-                    _copy(writer, origin, snapshot, due)
+                    _send(writer, _paced(_copy(origin, snapshot, due), pace))
                     self._commit(writer, origin, snapshot.seq, is_current=True)
                 else:
                     self._commit(writer, origin, after, is_current=after == snapshot.seq)
@@ -182,11 +189,16 @@ def _send(writer: Writer, changes: Iterable[Change], but_for: set[str] | None = 
             writer.control(schema_line(change) if isinstance(change, Declared) else change)
 
 
-def _copy(writer: Writer, origin: Warehouse, snapshot: Snapshot, tables: set[str]) -> None:
+def _copy(origin: Warehouse, snapshot: Snapshot, tables: set[str]) -> Iterator[Change]:
     with connect(origin.temporary / "copy", MEMORY) as connection:
         for name in sorted(tables):
             era = Era.all(connection, snapshot.tables[name], snapshot.files(name))[-1]
-            writer.control(schema_line(Declared(name, shape_of(era))))
-            writer.control(Truncate(name))
-            for rows in present_rows(connection, era):
-                writer.rows(rows)
+            yield from (Declared(name, shape_of(era)), Truncate(name))
+            yield from (Batch([rows]) for rows in present_rows(connection, era))
+
+
+def _paced(changes: Iterable[Change], pace: Pace) -> Iterator[Change]:
+    for change in changes:
+        if isinstance(change, Batch):
+            pace.wait(sum(map(len, change.rows)))
+        yield change
