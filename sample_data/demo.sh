@@ -179,5 +179,9 @@ step "A customer who asks to be forgotten leaves history, the marts and the disk
     "rtdw-admin erase customers --where 'id = 7' --wait 0" \
     "rtdw-query --format table 'select count(*) as versions from history.customers where id = 7'"
 
+step "A backup is a working warehouse, and the next one copies only what is new." \
+    'rtdw-admin backup backup' \
+    'rtdw-admin check -w backup && echo It is sound.'
+
 # Steps for further commands go above this line.
 printf '\n# To go on by yourself:\nexport PATH=%q:$PATH RTDW_WAREHOUSE=%q\n' "$(dirname "$(command -v rtdw)")" "$PWD/warehouse"
