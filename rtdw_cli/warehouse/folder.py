@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 
 from rtdw_cli.durable import copy_access, sync
 from rtdw_cli.errors import Failure
+from rtdw_cli.temporary import clear_abandoned, private_folder
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.catalog import FILE, Catalog, damaged
 from rtdw_cli.warehouse.integrity import CHANGED, checksum_of, fault_in
@@ -65,11 +66,7 @@ class Warehouse:
     @cached_property
     def temporary(self) -> Path:
         """A private folder outside the warehouse, for a reader's own files."""
-        return Path(
-            self._cleanup.enter_context(
-                tempfile.TemporaryDirectory(prefix="rtdw-", ignore_cleanup_errors=True)
-            )
-        )
+        return self._cleanup.enter_context(private_folder())
 
     @cached_property
     def scratch(self) -> Path:
@@ -169,6 +166,7 @@ class Warehouse:
                 with suppress(FileNotFoundError), locks.exclusive(folder, wait=False) as abandoned:
                     if abandoned:
                         shutil.rmtree(folder, ignore_errors=True)
+        clear_abandoned()
 
     def _path(self, segment: Segment) -> Path:
         if segment.file:
