@@ -1,8 +1,6 @@
 """The filter: one block is parsed while the last is transformed and the one before is written."""
 
 import hashlib
-import os
-import tempfile
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,6 +27,7 @@ from rtdw_cli.stream.reader import ReadOptions
 from rtdw_cli.stream.routing import ControlLine
 from rtdw_cli.stream.scanner import Scanner
 from rtdw_cli.stream.writer import Writer
+from rtdw_cli.temporary import private_folder
 
 _WAITING_BLOCKS = 2
 
@@ -51,8 +50,7 @@ OnReject = Callable[[Reject, bool], None]
 
 def transform_stdin(texts: list[tuple[str | None, str]], options: Options, on_reject: OnReject) -> list[str]:
     """Returns warnings."""
-    spill = Path(tempfile.gettempdir(), f"rtdw-{os.urandom(8).hex()}")  # DuckDB makes it if it needs it
-    with connect(spill, tz=options.tz) as connection:
+    with private_folder() as spill, connect(spill, tz=options.tz) as connection:
         connection.execute("SET threads = 1")  # a block is too small to share
         rules = parse_rules(connection, texts)
         define_mask(connection, rules, options.mask_key)

@@ -1,6 +1,5 @@
 """A run of rtdw-watch: the first results, then a step whenever an input, the time or the queries change."""
 
-import tempfile
 import time
 import zlib
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from rtdw_cli.sources.source import pause
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.stream.reader import ReadOptions
 from rtdw_cli.stream.writer import Writer
+from rtdw_cli.temporary import private_folder
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.folder import Warehouse
 
@@ -53,9 +53,7 @@ class Request:
 
 def run_watch(request: Request, sink: Sink, say: Say) -> None:
     with ExitStack() as stack:
-        spill = Path(
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="rtdw-", ignore_cleanup_errors=True))
-        )
+        spill = stack.enter_context(private_folder())
         connection = stack.enter_context(connect(spill, _STDIN_MEMORY if request.stdin else None, request.tz))
         groups = arrange(connection, request.queries.read())
         stored = stdin = None
