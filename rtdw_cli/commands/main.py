@@ -10,6 +10,7 @@ import typer
 
 from rtdw_cli import __version__
 from rtdw_cli.commands.runtime import new_app, run
+from rtdw_cli.lean_imports import keep_pandas_out
 
 # Each is a module here with a typer `app`, and a script in pyproject.toml.
 COMMANDS = (
@@ -72,6 +73,7 @@ def toolkit_app() -> typer.Typer:
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads would spin at start-up
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own holds on to 80 MB more
+    keep_pandas_out()
     gc.set_threshold(20_000)  # imports alone would set off a hundred collections
     program, arguments = Path(sys.argv[0]).name, sys.argv[1:]
     name = program.removeprefix("rtdw-")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rtdw_cli.commands.runtime import DEFAULT_WAREHOUSE, WarehouseOption, hint_if_typing, new_app, say
+from rtdw_cli.commands.spark_options import EngineOption, PublishedOption, open_engine
 from rtdw_cli.errors import UsageError
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ def query(
     detail: Annotated[
         bool, typer.Option("--detail", help="Read the detail even where an aggregate has the answer.")
     ] = False,
+    engine: EngineOption = None,
+    published: PublishedOption = None,
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
     """Run SQL on the warehouse, with all statements at one _seq.
@@ -85,7 +88,9 @@ def query(
         Format.parquet: partial(output.write_parquet, descriptor=1),
     }
     prepare = partial(with_aggregates, navigate=not detail, tell=_tell if explain else None)
-    with Warehouse.open(warehouse) as opened:
+    with Warehouse.open(warehouse) as opened, open_engine(opened, engine, published) as spark:
+        if spark:
+            prepare = partial(spark.prepare, tell=say, explain=explain)
         for notice in shortened_histories(opened.catalog, sql):
             say(notice)
         show = writers.get(format_, print_result)

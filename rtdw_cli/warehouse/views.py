@@ -13,6 +13,7 @@ from rtdw_cli.warehouse.records import BASE, DELTA, REALTIME, REJECT_COLUMNS, RE
 from rtdw_cli.warehouse.snapshot import Snapshot
 
 PARTS = ("realtime", "static", "history")
+RESERVED_SCHEMAS = (*PARTS, "main", "temp", "system", "memory", "information_schema", "pg_catalog")
 HISTORY_STAMPS = {
     "_seq": "_seq",
     "_valid_from": "_ts",
@@ -139,12 +140,7 @@ def create_views(connection: Connection, snapshot: Snapshot, sql: str, as_of: Fr
         statements.append(f"CREATE OR REPLACE VIEW main.{label} AS {views.image()}")
         statements += [f"CREATE OR REPLACE VIEW {part}.{label} AS {selects[part]()}" for part in parts]
         schema, _, rest = table.label.partition(".")
-        if (
-            schema
-            and rest
-            and schema.lower()
-            not in (*PARTS, "main", "temp", "system", "memory", "information_schema", "pg_catalog")
-        ):
+        if schema and rest and schema.lower() not in RESERVED_SCHEMAS:
             statements.append(f"CREATE SCHEMA IF NOT EXISTS {identifier(schema)}")
             statements.append(
                 f"CREATE OR REPLACE VIEW {identifier(schema)}.{identifier(rest)} AS FROM main.{label}"

@@ -1,0 +1,141 @@
+"""A table's present or history, read from the warehouse by spans and written as Parquet."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from rtdw_cli.serving.publishing.columns import Field
+from rtdw_cli.serving.publishing.spans import Span
+from rtdw_cli.sql.connection import Connection, run_with_room
+from rtdw_cli.sql.quoting import identifier, literal, union
+from rtdw_cli.stream import types
+from rtdw_cli.stream.shape import distinct_names
+from rtdw_cli.warehouse.era import Era
+from rtdw_cli.warehouse.ranges import Ranges
+from rtdw_cli.warehouse.records import BASE
+from rtdw_cli.warehouse.snapshot import Snapshot
+from rtdw_cli.warehouse.writing import row_group_rows, rows_in
+
+_FILE_BYTES = 256 << 20  # in memory; about a quarter of it on disk
+_FILES_AT_ONCE = 12
+_PIECES_A_FILE = 256
+_COMMON_ERA = re.compile(r"\d{4}-\d\d-\d\d(?! \(BC\))")
+
+
+class Part(NamedTuple):
+    span: Span
+    path: Path
+    statistics: str
+
+
+class BeyondDelta(Exception):
+    """Some columns hold times outside the years 1 to 9999, such as infinity."""
+
+    def __init__(self, sources: list[str]) -> None:
+        self.sources = sources
+
+
+class Rows:
+    def __init__(self, connection: Connection, snapshot: Snapshot, name: str, is_history: bool) -> None:
+        self.table = snapshot.tables[name]
+        self.is_history = is_history
+        self._connection = connection
+        self._seq = snapshot.seq
+        self._eras = Era.all(connection, self.table, snapshot.files(name))
+        self.most_rows = min(rows_in(era, _FILE_BYTES) for era in self._eras)
+
+    def ended_in(self, spans: Sequence[Span], after: int) -> set[Span]:
+        """The spans that have a version which ended after a `_seq`."""
+        if not spans or after >= self.table.last_seq:
+            return set()
+        ended = union(
+            f"SELECT _ord FROM {era.ended(after, self._seq, only_deleted_values=True)}" for era in self._eras
+        )
+        found = self._fetch(f"SELECT DISTINCT {_slot(spans)} FROM {ended} WHERE _ord <= {spans[-1].high}")
+        return {spans[slot] for (slot,) in found}
+
+    def thinned(self, spans: Sequence[Span]) -> set[Span]:
+        """The spans that no longer have all their rows. It reads the `_ord` of every row."""
+        if not spans:
+            return set()
+        counts = dict(self._fetch(f"SELECT {_slot(spans)}, count(*) FROM {self._within(spans)} GROUP BY 1"))
+        return {span for slot, span in enumerate(spans) if counts.get(slot, 0) != span.rows}
+
+    def pieces(self, spans: Sequence[Span]) -> list[Span]:
+        """The rows that are in the spans now, as many small ones."""
+        if not spans:
+            return []
+        width = max(self.most_rows // _PIECES_A_FILE, 1)
+        groups = f"GROUP BY {_slot(spans)} + 0, _ord // {width}"
+        found = self._fetch(f"SELECT min(_ord), max(_ord), count(*) FROM {self._within(spans)} {groups}")
+        return sorted(Span(*each) for each in found)
+
+    def write(self, spans: Sequence[Span], fields: Sequence[Field], scratch: Path) -> Iterator[Part]:
+        """Each part's file is there until the next is asked for."""
+        [slot] = distinct_names(["slot"], (field.name for field in fields))
+        # Version 1 has only the encodings that every reader knows.
+        options = (
+            f"FORMAT parquet, PARQUET_VERSION v1, COMPRESSION snappy, RETURN_STATS,"
+            f" PARTITION_BY ({slot}), WRITE_PARTITION_COLUMNS false,"
+            f" ROW_GROUP_SIZE {min(row_group_rows(era, BASE) for era in self._eras)}"
+        )
+        for start in range(0, len(spans), _FILES_AT_ONCE):
+            some = spans[start : start + _FILES_AT_ONCE]
+            values = ", ".join([*(field.sql for field in fields), f"{_slot(some)} AS {slot}"])
+            with TemporaryDirectory(dir=scratch) as folder:
+                copy = f"COPY (SELECT {values} FROM {self._within(some, fields)}) TO {literal(folder)}"
+                for path, count, _, _, columns, keys, *_ in self._fetch(f"{copy} ({options}, OVERWRITE)"):
+                    span = some[int(keys[slot])]._replace(rows=count)
+                    yield Part(span, Path(path), _statistics(count, fields, columns))
+
+    def _within(self, spans: Sequence[Span], fields: Collection[Field] = ()) -> str:
+        """The rows in the spans, with their `_ord` and the fields' sources."""
+        sources = ", ".join(["_ord", *(field.source for field in fields)])
+        relations = [era.versions() for era in self._eras] if self.is_history else [self._eras[-1].present()]
+        inside = " OR ".join(f"_ord BETWEEN {span.low} AND {span.high}" for span in spans)
+        where = f"_ord BETWEEN {spans[0].low} AND {spans[-1].high} AND ({inside})"
+        return union(f"SELECT {sources} FROM {relation} WHERE {where}" for relation in relations)
+
+    def _fetch(self, sql: str) -> list[Any]:
+        return run_with_room(self._connection, sql)
+
+
+def _slot(spans: Sequence[Span]) -> str:
+    """Which of the spans a row is in, given that it is in one."""
+    return Ranges(["_ord"], [f"_ord < {span.low}" for span in spans[1:]]).slot()
+
+
+def _statistics(count: int, fields: Sequence[Field], columns: dict[str, dict[str, str]]) -> str:
+    """What lets a reader skip a file. Bounds are given only for the types that JSON carries exactly."""
+    lows: dict[str, object] = {}
+    highs: dict[str, object] = {}
+    nulls, beyond = {}, []
+    for field in fields:
+        found = columns.get(identifier(field.name), {})
+        if "null_count" in found:
+            nulls[field.name] = int(found["null_count"])
+        if "min" not in found:
+            continue
+        low, high = found["min"], found["max"]
+        if field.held in types.INTEGERS:
+            lows[field.name], highs[field.name] = int(low), int(high)
+        elif field.held in types.MOMENTS and not (_COMMON_ERA.match(low) and _COMMON_ERA.match(high)):
+            beyond.append(field.source)
+        elif field.held == "date":
+            lows[field.name], highs[field.name] = low, high
+        elif field.held in types.MOMENTS:
+            with suppress(OverflowError):  # in the last millisecond of 9999
+                highs[field.name], lows[field.name] = _in_milliseconds(high, 999), _in_milliseconds(low, 0)
+    if beyond:
+        raise BeyondDelta(beyond)
+    return json.dumps({"numRecords": count, "minValues": lows, "maxValues": highs, "nullCount": nulls})
+
+
+def _in_milliseconds(time: str, rounding: int) -> str:
+    moment = datetime.fromisoformat(time) + timedelta(microseconds=rounding)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
