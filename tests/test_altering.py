@@ -51,6 +51,9 @@ def test_what_depends_on_a_table_is_named(rtdw):
         "the cursor copy of rtdw-tail, the frozen snapshot close"
         in rtdw.run("admin", "drop-table", "u", status=1).stderr
     )
+    rtdw.run("mart", "frozen", "closes", "t", "--snapshots", "close", "--columns", "n")
+    assert "the mart closes" in rtdw.run("admin", "unfreeze", "close", status=1).stderr
+    rtdw.run("mart", "drop", "closes")
     assert "key" in rtdw.run("admin", "drop-column", "t", "id", status=1).stderr
     assert "already" in rtdw.run("admin", "rename-table", "u", "T", "--force", status=1).stderr
 

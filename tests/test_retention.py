@@ -48,7 +48,7 @@ def test_history_expires_but_for_what_is_needed(rtdw):
     rtdw.shell("rtdw-admin unfreeze close && rtdw-sweep --retain t=30d")
     assert rtdw.rows(history) == [(4,), (5,)]
     rtdw.run("query", "from t", "--as-of", "1", status=1)
-    for rule in ("30d", "t=soon", "t:n=1d"):
+    for rule in ("30d", "t=99999999w", "t:n=1d"):
         rtdw.run("sweep", "--retain", rule, status=2)
 
 

@@ -83,3 +83,8 @@ def _retain(warehouse: "Warehouse", rules: "list[Rule]") -> None:
     summarize(f"Expired {expired.rows:,} rows, and removed {expired.versions:,} old versions.")
     for follower in dict.fromkeys(expired.holds):
         summarize(f"What {follower} has yet to read is kept.")
+    for table, models in expired.spared.items():
+        say(
+            f"all the history of {table} is kept, since models are built from it: {', '.join(models)}.",
+            "To let it expire, drop them with rtdw-mart drop.",
+        )

@@ -19,9 +19,9 @@ def evolve(table: Table, shape: Shape, replaced: bool, is_empty: bool, fits: Fit
     if replaced:  # every row comes again, so a column that was dropped here can be whole again
         table = table._replace(ignored=())
     elif table.ignored:
-        wanted = {name: column for name, column in shape.columns.items() if name not in table.ignored}
+        heeded = {name: column for name, column in shape.columns.items() if name not in table.ignored}
         references = tuple(each for each in shape.references if not set(each.columns) & set(table.ignored))
-        shape = shape._replace(columns=wanted, references=references)
+        shape = shape._replace(columns=heeded, references=references)
     live = {column.name: column for column in table.live_columns}
     gone = [column for column in table.columns if column.dropped is not None]
     if shape.complete:

@@ -14,6 +14,7 @@ from rtdw_cli.serving.admin.dependents import (
 )
 from rtdw_cli.serving.admin.derived import rebuild_copies
 from rtdw_cli.serving.admin.scrubbing import scrub
+from rtdw_cli.serving.marts.definition import Mart, all_marts
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.era import Era
@@ -108,7 +109,16 @@ def unfreeze(warehouse: Warehouse, name: str) -> None:
         if not catalog.frozen(name):
             names = ", ".join(catalog.entries("frozen")) or "none"
             raise Failure(f"there is no frozen snapshot {name!r}.", f"The frozen snapshots: {names}.")
+        if marts := [each.name for each in all_marts(catalog).values() if name in _snapshots_of(each)]:
+            raise Failure(
+                f"{name!r} is needed by the mart {', the mart '.join(marts)}; nothing was changed.",
+                "Drop or redefine those first.",
+            )
         catalog.drop_entry("frozen", name)
+
+
+def _snapshots_of(mart: Mart) -> list[str]:
+    return [name.strip() for name in mart.definition.options.get("snapshots", "").split(",")]
 
 
 @contextmanager

@@ -98,12 +98,9 @@ class _Run:
         with no_sweep(warehouse), no_load(warehouse, *self._names):
             while not self._purge():
                 pass
-        is_remembered = self._is_remembered()
         with catalog.transaction():
             for source in self._holders():
                 catalog.drop_entry(HELD, source)
-            if is_remembered:
-                catalog.put_entry(_UNFINISHED, self._name, os.urandom(8).hex())
         if unfinished := catalog.entries(_UNFINISHED):
             self.outcome.failures = derived.purge_derived(warehouse, self._connection, list(unfinished))
             with catalog.transaction():
@@ -163,7 +160,7 @@ class _Run:
             label: count for label, count in counts.items() if count.versions or label == table.label
         }
         outcome.discarded = self._holders()
-        if not (counts[table.label].versions or self._is_remembered()):
+        if not counts[table.label].versions:
             return
         aggregates = aggregates_reading(catalog, [table.name])
         own = [name for aggregate in aggregates for name in aggregate.tables]
@@ -177,12 +174,6 @@ class _Run:
             *(("mart", mart.name) for mart in marts),
             *(("cache", name) for name in sorted(cached)),
         ]
-
-    def _is_remembered(self) -> bool:
-        """Whether a model may still have versions that have expired, which the condition can't find."""
-        table = self._catalog.table(self._name)
-        marts = marts_reading(self._warehouse, [self._name]) if table and table.horizon else []
-        return any(mart.definition.model for mart in marts)
 
     def _list_exports(self, erasure: Erasure) -> None:
         span = erasure.span(self._catalog.seq) if self._is_followed else (0, 0)

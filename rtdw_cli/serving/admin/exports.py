@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rtdw_cli.serving.admin.dependents import Reader, aggregates_reading, cursors_reading, marts_reading
+from rtdw_cli.serving.marts.definition import COPY, Copy
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.folder import Warehouse
@@ -31,12 +32,18 @@ def exports_of(warehouse: Warehouse, table: Table, span: tuple[int, int]) -> Ite
         readers = {str(each): each for each in cursors_reading(warehouse, derived)} | readers
     for reader in readers.values():
         yield _followed(reader, is_behind=span[0] <= reader.seq < span[1])
-    for mart in marts_reading(warehouse, [table.name, *own]):
+    marts = marts_reading(warehouse, [table.name, *own])
+    for mart in marts:
         for target in mart.targets:
             advice = (
                 f"It is rewritten from mart.{mart.name}, but its free space and its backups are not ours."
             )
             yield Export("mart target", target, advice)
+    kept_up = {(mart.name.lower(), target) for mart in marts for target in mart.targets}
+    for copy in (Copy(**body) for body in catalog.entries(COPY).values()):
+        if table.id in copy.tables and (copy.mart.lower(), copy.target) not in kept_up:
+            advice = f"Its {copy.mart} is no longer kept up by a mart. If it is still there, remove it."
+            yield Export("former mart target", copy.target, advice)
     for aggregate in aggregates if table.expiries else ():
         advice = f"It keeps what expired rows added. To drop that: rtdw-agg run --rebuild {aggregate.name}"
         yield Export("aggregate", aggregate.name, advice)

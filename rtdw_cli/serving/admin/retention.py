@@ -17,7 +17,9 @@ from rtdw_cli.serving.admin.dependents import (
     refuse_derived,
 )
 from rtdw_cli.serving.admin.derived import run_aggregates
+from rtdw_cli.serving.marts.definition import all_marts
 from rtdw_cli.serving.marts.inputs import swept_seq
+from rtdw_cli.serving.marts.recipes import recipe_of
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.stream import types
 from rtdw_cli.warehouse.catalog import Catalog
@@ -30,6 +32,7 @@ from rtdw_cli.warehouse.sweep import sweep_partition
 from rtdw_cli.warehouse.views import has_aged
 
 _MEMORY = "550MB"
+_LONGEST_SECONDS = 1000 * 366 * 86_400
 _FORMS = "Give TABLE=AGE for its history, or TABLE:COLUMN=AGE for its rows, as in events:at=30d"
 
 
@@ -44,6 +47,9 @@ class Expired:
     rows: int = 0
     versions: int = 0
     holds: list[str] = field(default_factory=list)  # the followers that keep old versions from expiring
+    spared: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # by table, the models that need all its history
 
 
 def parse_rules(catalog: Catalog, texts: Sequence[str]) -> list[Rule]:
@@ -54,6 +60,10 @@ def parse_rules(catalog: Catalog, texts: Sequence[str]) -> list[Rule]:
         if not subject:
             raise UsageError(f"--retain {text} names no table.", _FORMS)
         seconds = parse_duration(age, "--retain", allow_zero=True).total_seconds()
+        if seconds > _LONGEST_SECONDS:
+            raise UsageError(
+                f"--retain {text}: an age is at most 1,000 years.", "Without a rule, all is kept."
+            )
         name, colon, label = subject.rpartition(":")
         has_column = colon and subject not in catalog.labels().values()
         table = find_table(catalog, name if has_column else subject)
@@ -78,6 +88,9 @@ def retain(warehouse: Warehouse, rules: Sequence[Rule]) -> Expired:
                     expired.rows += count
                     sweep_partition(warehouse)
                 is_old = f"({is_old} OR {has_aged(rule.column, rule.column.alias, cutoff)})"
+            if models := _models_of(warehouse, rule):
+                expired.spared[find_table(warehouse.catalog, rule.table).label] = models
+                continue
             _catch_up(warehouse, rule.table)
             with no_sweep(warehouse):
                 expired.versions += expire_versions(
@@ -156,10 +169,22 @@ def _catch_up(warehouse: Warehouse, name: str) -> None:
         raise failure
 
 
+def _models_of(warehouse: Warehouse, rule: Rule) -> list[str]:
+    """Those that are made from the table's history. Any erasure or new column builds them from it again."""
+    label = find_table(warehouse.catalog, rule.table).label.lower()
+    return [
+        mart.name
+        for mart in all_marts(warehouse.catalog).values()
+        if mart.definition.needs_history and label in map(str.lower, recipe_of(mart).reads)
+    ]
+
+
 def _needs(warehouse: Warehouse, rule: Rule) -> dict[str, int]:
     """By follower, the `_seq` from which it needs the table."""
     catalog = warehouse.catalog
     table = find_table(catalog, rule.table)
+    if models := _models_of(warehouse, rule):  # added meanwhile
+        return {f"the mart {models[0]}": 0}
     needs = {"the next sweep": swept_seq(catalog)}  # new marts are built at the last one
     needs |= {str(reader): reader.seq for reader in cursors_reading(warehouse, table)}
     for aggregate in aggregates_reading(catalog, [table.name]):

@@ -34,7 +34,7 @@ def scrub(warehouse: Warehouse, patience: float) -> None:
         [(is_busy, _, _)] = catalog.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         return not is_busy
 
-    catalog.execute("VACUUM")
+    catalog.execute("VACUUM main")
     if not wait_until(is_wal_empty, patience):
         raise TryAgain("a long reader of the catalog keeps its old pages on the disk.", _AGAIN)
     if not wait_until(are_files_gone, patience):
