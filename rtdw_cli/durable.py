@@ -1,20 +1,60 @@
-"""Making files survive a power cut."""
+"""Making files survive a power cut. Every fsync and rename of ours is here, behind a fault point."""
 
 import os
+import stat
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_FEW_FILES = 500  # for more, flushing the whole system is quicker than flushing each
+from rtdw_cli.faults import fault_point
+
+_FEW_FILES = 500  # for more, flushing their whole file system is quicker than flushing each
+
+
+def write(path: Path, data: bytes) -> None:
+    with _opened(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as descriptor:
+        write_all(descriptor, data)
+
+
+def write_all(descriptor: int, data: bytes | bytearray | memoryview) -> None:
+    left = memoryview(data)
+    fault_point("write", partly=lambda: os.write(descriptor, left[: len(left) // 2]))
+    while len(left):
+        left = left[os.write(descriptor, left) :]
+
+
+def end_torn_line(descriptor: int) -> None:
+    """A writer that was killed may have left half a line in a file, which must not spoil the next."""
+    status = os.fstat(descriptor)
+    if stat.S_ISREG(status.st_mode) and status.st_size:
+        with suppress(PermissionError), _opened(Path(f"/dev/fd/{descriptor}")) as readable:
+            if os.pread(readable, 1, status.st_size - 1) not in (b"\n", b""):
+                os.write(descriptor, b"\n")
 
 
 def sync(path: Path) -> None:
     """Flush a file's contents, or a folder's list of names, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    with _opened(path) as descriptor:
+        fault_point("sync", path)
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+
+
+def sync_stdout() -> None:
+    """If it is a file. Call it before recording that something has been written there."""
+    if stat.S_ISREG(os.fstat(1).st_mode):
+        fault_point("sync")
+        os.fsync(1)
+
+
+def rename(draft: Path, path: Path) -> None:
+    """For those who sync the file before, and its folder after."""
+    fault_point("rename", path)
+    draft.replace(path)
+
+
+def link(file: Path, name: Path) -> None:
+    fault_point("link", name)
+    name.hardlink_to(file)
 
 
 def copy_access(model: Path, path: Path) -> None:
@@ -29,31 +69,31 @@ def copy_access(model: Path, path: Path) -> None:
 def move(draft: Path, path: Path) -> None:
     """Put a finished file in another's place: after a power cut, one or the other is there whole."""
     sync(draft)
-    draft.replace(path)
+    rename(draft, path)
     sync(path.parent)
 
 
 def move_all(drafts: Path, names: Collection[str], folder: Path) -> None:
     """As `move`, for many files of one folder. Each is whole, but they don't arrive together."""
     if len(names) > _FEW_FILES:
-        os.sync()
+        with _opened(drafts) as descriptor:
+            fault_point("sync", drafts)
+            _call_linux("syncfs", drafts, descriptor)  # os.sync would not tell of a failure
     else:
         for name in names:
             sync(drafts / name)
     for name in names:
+        fault_point("rename", folder)
         os.replace(f"{drafts}/{name}", f"{folder}/{name}")  # noqa: PTH105 (a Path costs more than the move)
     if names:
         sync(folder)
 
 
 def exchange(draft: Path, folder: Path) -> None:
-    """Swap a finished folder with another in one step, which only Linux's renameat2 can do."""
-    import ctypes
-
+    """Swap a finished folder with another in one step."""
     here, exchanging = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
-    library = ctypes.CDLL(None, use_errno=True)
-    if library.renameat2(here, os.fsencode(draft), here, os.fsencode(folder), exchanging):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(folder))
+    fault_point("rename", folder)
+    _call_linux("renameat2", folder, here, os.fsencode(draft), here, os.fsencode(folder), exchanging)
     sync(folder.parent)
 
 
@@ -67,3 +107,23 @@ def replacing(path: Path) -> Iterator[Path]:
         move(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+    """A descriptor, whose errors name the path."""
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def _call_linux(function: str, path: Path, *arguments: int | bytes) -> None:
+    import ctypes
+
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))

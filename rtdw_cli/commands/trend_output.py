@@ -1,12 +1,11 @@
 """Departures as NDJSON, as lines of text, and under charts of the baseline's band."""
 
 import json
-import os
-import stat
 
 from rtdw_cli.commands.charts import Line, chart
 from rtdw_cli.commands.runtime import summarize
 from rtdw_cli.commands.tables import printable
+from rtdw_cli.durable import sync_stdout
 from rtdw_cli.incremental.trends.detector import has_departed
 from rtdw_cli.incremental.trends.judging import Judge, Progress, Subject
 from rtdw_cli.incremental.trends.reports import Report
@@ -25,8 +24,7 @@ class Lines:
         if reports:
             self._any = True
             self._stdout.write(b"".join(map(self._spell, reports)))
-            if stat.S_ISREG(os.fstat(1).st_mode):
-                os.fsync(1)
+            sync_stdout()
 
     def caught_up(self, judge: Judge, progress: Progress) -> None:
         if not self._any:

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import stat
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +12,7 @@ from itertools import chain, islice
 import numpy as np
 import pyarrow as pa
 
+from rtdw_cli.durable import sync_stdout
 from rtdw_cli.errors import Failure, UsageError
 from rtdw_cli.sources.source import pause
 from rtdw_cli.stream.events import Batch, Commit, Declared, Event, Open, Pause, Truncate
@@ -171,7 +170,6 @@ def _headed(heading: list[Event], events: Iterator[Event]) -> Iterator[Event]:
 
 
 def _move(catalog: Catalog, cursor: Cursor, seq: int, request: Request) -> Cursor:
-    if stat.S_ISREG(os.fstat(1).st_mode):
-        os.fsync(1)
+    sync_stdout()
     with catalog.transaction():
         return cursor.move(catalog, seq, request.selection)

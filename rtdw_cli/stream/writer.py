@@ -1,12 +1,11 @@
 """Writing the stream."""
 
-import os
-
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rtdw_cli.durable import write_all
 from rtdw_cli.stream.arrays import Indices, joined_bytes, whole
 from rtdw_cli.stream.blocks import widen_pipe
 from rtdw_cli.stream.events import OPS, Batch, Control, Declared, ForeignKey, Rows, Schema
@@ -35,9 +34,7 @@ class Writer:
         self.write(render(batch))
 
     def write(self, data: bytes | bytearray | memoryview | pa.Buffer) -> None:
-        left = memoryview(data)
-        while len(left):
-            left = left[os.write(self.descriptor, left) :]
+        write_all(self.descriptor, data)
 
 
 def schema_line(declared: Declared) -> Schema:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
+from rtdw_cli.durable import write
 from rtdw_cli.errors import Failure
 from rtdw_cli.stream.events import Reject
 from rtdw_cli.stream.shape import Shape
@@ -131,7 +132,11 @@ class _Draft:
                 f"Give one of them its own tables: rtdw-load --prefix {source}_",
             )
         steps = self._changes.steps
-        if source and not self._table.id and self._warehouse.catalog.entry(DROPPED, self._table.name) == source:
+        if (
+            source
+            and not self._table.id
+            and self._warehouse.catalog.entry(DROPPED, self._table.name) == source
+        ):
             # Only a whole copy brings a dropped table back. Its changes alone would make a part of it.
             steps = list(dropwhile(lambda step: not isinstance(step, Replacement), steps))
         for step in steps:
@@ -286,7 +291,7 @@ class _Draft:
         segment, contents = written
         if isinstance(contents, bytes):
             data, contents = contents, self._warehouse.new_file()
-            contents.write_bytes(data)
+            write(contents, data)
             self._stack.callback(contents.unlink)
         return _placed(segment, _UNPLACED)._replace(size=contents.stat().st_size), contents
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple, Self
 
-from rtdw_cli.durable import copy_access, sync
+from rtdw_cli.durable import copy_access, move, rename, sync, write
 from rtdw_cli.errors import Failure
 from rtdw_cli.temporary import clear_abandoned, private_folder
 from rtdw_cli.warehouse import locks
@@ -122,7 +122,7 @@ class Warehouse:
             if len(contents) <= INLINE_BYTES:
                 return Written(segment._replace(size=len(contents), checksum=zlib.crc32(contents)), contents)
             data, contents = contents, self.new_file()
-            contents.write_bytes(data)
+            write(contents, data)
         from concurrent.futures import ThreadPoolExecutor  # a query has no need of it
 
         with ThreadPoolExecutor(1) as beside:
@@ -148,7 +148,7 @@ class Warehouse:
     def move_in(self, draft: Path, file: str) -> None:
         """Whoever may read the catalog may read the file. Sync its partition before naming it."""
         copy_access(self.folder / FILE, draft)
-        draft.rename(self.folder / file)
+        rename(draft, self.folder / file)
 
     def collect_garbage(self) -> None:
         """Remove the files that nothing needs: those replaced, and those left by a process that died."""
@@ -176,7 +176,7 @@ class Warehouse:
             if zlib.crc32(data) != segment.checksum:
                 raise damaged(self.folder, f"segment {segment.id} in {FILE} {CHANGED}")
             self._unpacked[segment.id] = self.temporary / f"{segment.id}.parquet"
-            self._unpacked[segment.id].write_bytes(data)
+            write(self._unpacked[segment.id], data)
         return self._unpacked[segment.id]
 
     def verify(self, segments: Iterable[Segment]) -> None:
@@ -200,7 +200,5 @@ def _create(folder: Path) -> None:
         with tempfile.TemporaryDirectory(dir=folder / "scratch") as scratch:
             draft = Path(scratch, FILE)
             Catalog.create(draft)
-            sync(draft)
-            draft.rename(folder / FILE)
-        sync(folder)
+            move(draft, folder / FILE)
         sync(folder.absolute().parent)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from rtdw_cli.durable import sync
+from rtdw_cli.durable import link, sync
 from rtdw_cli.errors import TryAgain
 from rtdw_cli.stream.events import Hold, Resume
 from rtdw_cli.stream.shape import Shape
@@ -87,7 +87,7 @@ def keep(warehouse: Warehouse, line: Hold, pending: Pending, check: Callable[[],
     with warehouse.catalog.transaction():
         check()
         for path in new:
-            (warehouse.folder / _held_name(path)).hardlink_to(path)
+            link(path, warehouse.folder / _held_name(path))
         sync(warehouse.folder / "realtime")
         warehouse.catalog.put_entry(HELD, line.source, msgspec.to_builtins(entry))
 
@@ -149,7 +149,7 @@ def _revive(warehouse: Warehouse, table: _Table) -> PendingTable:
         if each.file:
             revived.path = warehouse.scratch / each.file
             revived.path.unlink(missing_ok=True)
-            revived.path.hardlink_to(warehouse.folder / _held_name(revived.path))
+            link(warehouse.folder / _held_name(revived.path), revived.path)
             revived.rows, revived.deletes, revived.is_finished = each.rows, each.deletes, True
         return revived
 

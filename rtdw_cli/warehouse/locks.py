@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rtdw_cli.durable import copy_access
+from rtdw_cli.durable import copy_access, link, rename, write
 
 CURRENT_PIN = "current"
 
@@ -63,7 +63,7 @@ def remove_when_unpinned(pins: Path, root: Path, unnamed: set[str]) -> None:
     if fresh := unnamed.difference(*(path.read_text().split() for path in retired)):
         retired.append(pins / f"{max([time.time_ns(), *(int(path.name) + 1 for path in retired)]):020}")
         _retire(pins, retired[-1])
-        retired[-1].write_text("\n".join(fresh))
+        write(retired[-1], "\n".join(fresh).encode())
     for pin in retired:
         with exclusive(pin, wait=False) as free:
             if not free:
@@ -79,5 +79,5 @@ def _retire(pins: Path, name: Path) -> None:
     current.touch(0o600)
     successor.touch()
     copy_access(current, successor)
-    name.hardlink_to(current)
-    successor.rename(current)
+    link(current, name)
+    rename(successor, current)

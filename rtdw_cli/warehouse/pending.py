@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from rtdw_cli.faults import fault_point
 from rtdw_cli.stream import types
 from rtdw_cli.stream.arrays import INSTANT, Indices, mask
 from rtdw_cli.stream.events import Rows
@@ -69,6 +70,7 @@ class Part:
         if self._writer is None:
             self.path = new_file()
             self._writer = parquet.open_writer(self.path, rows.schema, self._key)
+        fault_point("write", self.path)
         parquet.append(self._writer, rows)
 
     def finish(self, new_file: Callable[[], Path]) -> Path | bytes:

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from rtdw_cli.faults import fault_point
 from rtdw_cli.sql.connection import run_with_room
 from rtdw_cli.sql.quoting import identifier, literal
 from rtdw_cli.stream import types
@@ -33,6 +34,7 @@ def write_segment(
     # Version 2 stores sorted keys as differences, which reads three times as fast.
     options = f"FORMAT parquet, PARQUET_VERSION v2, ROW_GROUP_SIZE {row_group_rows(era, kind)}"
     copy = f"COPY (SELECT {', '.join(fields)} FROM {rows}) TO {literal(str(path))} ({options})"
+    fault_point("write", path)
     [(count,)] = run_with_room(era.connection, copy)
     if not count:
         path.unlink()

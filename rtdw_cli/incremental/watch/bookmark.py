@@ -3,11 +3,10 @@
 The results themselves are not stored. A restart computes them as they were then, and goes on from there.
 """
 
-import os
-import stat
 import time
 from typing import NamedTuple
 
+from rtdw_cli.durable import sync_stdout
 from rtdw_cli.errors import Failure
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.cursors import Cursor
@@ -51,8 +50,7 @@ class Bookmark:
             self._cursor = self._cursor.move(self._catalog, self._cursor.seq or 0, {"is_sending": True})
 
     def move(self, moment: Moment, identities: dict[str, str], bags: set[str]) -> None:
-        if stat.S_ISREG(os.fstat(1).st_mode):
-            os.fsync(1)
+        sync_stdout()
         state = {"is_sending": False, "clock": moment.clock, "position": moment.position}
         queries = {"identities": dict(identities), "bags": sorted(bags)}
         with self._catalog.transaction():

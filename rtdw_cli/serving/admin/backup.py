@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from rtdw_cli.durable import sync
 from rtdw_cli.errors import Failure, TryAgain, UsageError
+from rtdw_cli.faults import fault_point
 from rtdw_cli.progress import Report, unreported
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.catalog import FILE, Catalog
@@ -87,6 +88,7 @@ def _has(copy: Warehouse, segment: Segment) -> bool:
 def _copy_file(warehouse: Warehouse, copy: Warehouse, segment: Segment) -> None:
     original, draft = warehouse.folder / str(segment.file), copy.new_file()
     if original.exists():
+        fault_point("write", draft)
         shutil.copyfile(original, draft)
     if fault := fault_in(draft, segment):  # a sound backup must never give way to a damaged one
         raise _not_copied(f"{original} {fault}")

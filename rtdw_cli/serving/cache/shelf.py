@@ -16,6 +16,7 @@ from typing import NamedTuple
 from zlib import crc32
 
 from rtdw_cli.errors import Failure
+from rtdw_cli.faults import fault_point
 from rtdw_cli.serving.cache.definition import Cached
 
 MANIFEST = "_manifest.json"
@@ -74,6 +75,8 @@ class Shelf:
         try:
             with closing(sqlite3.connect(address, timeout=60, uri=True)) as index, index:
                 yield index
+                if index.in_transaction:
+                    fault_point("commit", self.private("db"))
         except sqlite3.DatabaseError as error:
             raise Failure(
                 f"{self.private('db')}: {error}.",

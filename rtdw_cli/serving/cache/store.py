@@ -104,7 +104,7 @@ class Store(Shelf):
             self._write({f"_default.{self.cached.definition.format}": self.cached.default_bytes})
         with durable.replacing(self.private("json")) as draft:
             draft.touch(0o600)
-            draft.write_text(json.dumps(self.cached.entry))
+            durable.write(draft, json.dumps(self.cached.entry).encode())
 
     def remove(self) -> None:
         self._forget()
@@ -216,8 +216,8 @@ class Store(Shelf):
         try:
             for file, body in bodies.items():
                 descriptor = os.open(f"{drafts}/{file}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-                with os.fdopen(descriptor, "wb") as draft:
-                    draft.write(body)
+                with os.fdopen(descriptor, "wb", buffering=0):
+                    durable.write_all(descriptor, body)
                     if group is not None:
                         self._admit(descriptor, 0o600)
             durable.move_all(drafts, bodies, self.folder)

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rtdw_cli.faults import fault_point
 from rtdw_cli.serving.dispatch.subscriptions import Subscription
 from rtdw_cli.serving.dispatch.targets import Message
 from rtdw_cli.stream.arrays import Indices, joined_bytes, whole
@@ -146,6 +147,7 @@ class Backlog:
 
     def _spilled(self, parcel: pa.Table) -> Path:
         path = self._new_file()
+        fault_point("write", path)
         with pa.ipc.new_stream(str(path), parcel.schema) as writer:
             writer.write(parcel)
         return path

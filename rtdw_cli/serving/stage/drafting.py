@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 
 import duckdb
 
+from rtdw_cli.durable import write
 from rtdw_cli.errors import Failure
 from rtdw_cli.serving.stage.extracts import Extractor
 from rtdw_cli.serving.stage.flat_file import Contents, FlatFile, Label
@@ -55,7 +56,7 @@ def draft(warehouse: Warehouse, outbox: Outbox, settings: Settings, cycle: Cycle
         "rows": rows,
         "files": described,
     }
-    outbox.draft(manifest_name(cycle.number)).write_text(json.dumps(manifest, indent=2) + "\n")
+    write(outbox.draft(manifest_name(cycle.number)), json.dumps(manifest, indent=2).encode() + b"\n")
     return rows
 
 

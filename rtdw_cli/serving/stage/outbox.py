@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote
 
-from rtdw_cli.durable import sync
+from rtdw_cli.durable import rename, sync
 from rtdw_cli.errors import TryAgain
 
 _EXTENSIONS = {"csv": "csv", "tsv": "tsv", "fixed": "dat"}
@@ -60,7 +60,7 @@ class Outbox:
 
     def publish(self, name: str) -> None:
         try:
-            self.draft(name).rename(self.folder / name)
+            rename(self.draft(name), self.folder / name)
         except FileNotFoundError:
             self.discard_drafts()
             raise TryAgain(

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
+from rtdw_cli.durable import write_all
 from rtdw_cli.serving.stage.layout import Layout
 from rtdw_cli.stream.blocks import widen_pipe
 
@@ -27,7 +28,7 @@ class Sink:
         self._encoder = codecs.getincrementalencoder(layout.encoding)()
         self._from_ascii = None if layout.is_utf8 else _ascii_table(layout)
         self._hash = hashlib.sha256()
-        self._file = path.open("xb")
+        self._file = path.open("xb", buffering=0)
 
     def __enter__(self) -> Self:
         return self
@@ -57,7 +58,8 @@ class Sink:
             while chunk := pipe.read(_CHUNK_BYTES):
                 data = self._encode(chunk)
                 self._hash.update(data)
-                self.size += self._file.write(data)
+                write_all(self._file.fileno(), data)
+                self.size += len(data)
 
     def _encode(self, chunk: bytes) -> bytes:
         if self._is_utf8:

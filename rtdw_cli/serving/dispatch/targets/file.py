@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from rtdw_cli.durable import sync
+from rtdw_cli.durable import end_torn_line, sync, write_all
 from rtdw_cli.serving.dispatch.settings import Settings
 from rtdw_cli.serving.dispatch.targets import Message, MessageTarget, Undelivered
 
@@ -57,23 +57,19 @@ class File(MessageTarget):
     def _append(self, descriptor: int, lines: bytes) -> None:
         os.set_blocking(descriptor, True)
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-            _write(descriptor, lines)
+            write_all(descriptor, lines)
             return
         self._until(lambda: _lock(descriptor), "another writer has it locked")
         size = os.fstat(descriptor).st_size
         try:
-            _write(descriptor, b"\n" + lines if self._is_torn(size) else lines)
+            end_torn_line(descriptor)
+            write_all(descriptor, lines)
         except OSError:
             os.ftruncate(descriptor, size)
             raise
         sync(self._path)
         if not size:
             sync(self._path.resolve().parent)
-
-    def _is_torn(self, size: int) -> bool:
-        """A writer that was killed may have left half a line, which must not spoil the next."""
-        with self._path.open("rb") as file:
-            return size > 0 and os.pread(file.fileno(), 1, size - 1) not in (b"\n", b"")
 
     def _pour(self, pipe: int, message: Message) -> None:
         """A message is delivered once it has been read. After a time-out it goes on where it stopped."""
@@ -95,11 +91,6 @@ class File(MessageTarget):
             if time.monotonic() > self._deadline:
                 raise Undelivered(reason)
             time.sleep(_POLL_SECONDS / 5)
-
-
-def _write(descriptor: int, data: bytes) -> None:
-    with open(descriptor, "wb", closefd=False) as file:
-        file.write(data)
 
 
 def _lock(descriptor: int) -> bool:
