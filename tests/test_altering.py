@@ -51,7 +51,7 @@ def test_what_depends_on_a_table_is_named(rtdw):
         "the cursor copy of rtdw-tail, the frozen snapshot close"
         in rtdw.run("admin", "drop-table", "u", status=1).stderr
     )
-    rtdw.run("mart", "frozen", "closes", "t", "--snapshots", "close", "--columns", "n")
+    rtdw.shell("rtdw-sweep --freeze final && rtdw-mart frozen closes t --snapshots close,final --columns n")
     assert "the mart closes" in rtdw.run("admin", "unfreeze", "close", status=1).stderr
     rtdw.run("mart", "drop", "closes")
     assert "key" in rtdw.run("admin", "drop-column", "t", "id", status=1).stderr

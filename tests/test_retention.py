@@ -1,5 +1,7 @@
 from datetime import UTC, datetime, timedelta
 
+from tests.erasing import traces
+
 NOW = datetime.now(UTC)
 
 
@@ -74,3 +76,11 @@ def test_old_events_expire_and_aggregates_keep_their_past(rtdw):
     assert rtdw.rows(both) == [(5, [2, 1, 2])]
     assert rtdw.rows(both, "--as-of", seq) == [(4, [2, 1, 1])]
     assert rtdw.value("select count(*) from events", "--explain") == 3
+
+
+def test_erasing_reaches_an_aggregates_history_of_expired_versions(rtdw):
+    rtdw.load([{"id": 1, "who": "ada@x.org"}], "--table", "t", "--key", "id")
+    rtdw.run("agg", "add", "names", "select who, count(*) as n from t group by 1")
+    rtdw.load([{"id": 1, "who": "nobody"}], "--table", "t")
+    rtdw.shell("rtdw-sweep --retain t=0 && rtdw-admin erase t --where \"who = 'ada@x.org'\"")
+    assert traces(rtdw.warehouse, "ada@") == []

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rtdw_cli.commands.publishing import DEFAULT_KEEP, ForgetOption, KeepOption, Publishing, PublishOption
-from rtdw_cli.commands.runtime import DEFAULT_WAREHOUSE, WarehouseOption, new_app, progress, summarize
+from rtdw_cli.commands.runtime import DEFAULT_WAREHOUSE, WarehouseOption, new_app, progress, say, summarize
 from rtdw_cli.errors import UsageError
 
 if TYPE_CHECKING:

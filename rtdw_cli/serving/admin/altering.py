@@ -15,6 +15,7 @@ from rtdw_cli.serving.admin.dependents import (
 from rtdw_cli.serving.admin.derived import rebuild_copies
 from rtdw_cli.serving.admin.scrubbing import scrub
 from rtdw_cli.serving.marts.definition import Mart, all_marts
+from rtdw_cli.serving.marts.models.model import unlisted
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.era import Era
@@ -118,7 +119,7 @@ def unfreeze(warehouse: Warehouse, name: str) -> None:
 
 
 def _snapshots_of(mart: Mart) -> list[str]:
-    return [name.strip() for name in mart.definition.options.get("snapshots", "").split(",")]
+    return unlisted(mart.definition.options.get("snapshots", ""))
 
 
 @contextmanager

@@ -101,6 +101,8 @@ class _Run:
         with catalog.transaction():
             for source in self._holders():
                 catalog.drop_entry(HELD, source)
+            if self._has_outlived_versions():
+                catalog.put_entry(_UNFINISHED, self._name, os.urandom(8).hex())
         if unfinished := catalog.entries(_UNFINISHED):
             self.outcome.failures = derived.purge_derived(warehouse, self._connection, list(unfinished))
             with catalog.transaction():
@@ -160,7 +162,7 @@ class _Run:
             label: count for label, count in counts.items() if count.versions or label == table.label
         }
         outcome.discarded = self._holders()
-        if not counts[table.label].versions:
+        if not (counts[table.label].versions or self._has_outlived_versions()):
             return
         aggregates = aggregates_reading(catalog, [table.name])
         own = [name for aggregate in aggregates for name in aggregate.tables]
@@ -174,6 +176,11 @@ class _Run:
             *(("mart", mart.name) for mart in marts),
             *(("cache", name) for name in sorted(cached)),
         ]
+
+    def _has_outlived_versions(self) -> bool:
+        """Whether an aggregate's history may tell of expired versions, which the condition can't find."""
+        table = self._catalog.table(self._name)
+        return bool(table and table.horizon and aggregates_reading(self._catalog, [self._name]))
 
     def _list_exports(self, erasure: Erasure) -> None:
         span = erasure.span(self._catalog.seq) if self._is_followed else (0, 0)
