@@ -5,12 +5,14 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self
 
 from rtdw_cli.errors import Failure, TryAgain
+from rtdw_cli.faults import fault_point
 from rtdw_cli.stream.shape import Reference, distinct_names
+from rtdw_cli.warehouse import wal
 from rtdw_cli.warehouse.records import HELD, REJECTS, Frozen, Segment, SourceRecord, StoredColumn, Table
 
 FORMAT = 1
@@ -87,10 +89,11 @@ class Catalog:
 
         The last connection to close would remove them, unless it is read-only.
         """
-        with suppress(sqlite3.Error), closing(self._connect("ro")) as last, closing(self._db):
+        with suppress(sqlite3.Error, OSError), closing(self._connect("ro")) as last, closing(self._db):
             last.execute("PRAGMA user_version")
-            if self._db.total_changes:
-                self._db.executescript("PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE)")
+            with wal.turn(self.folder / FILE, 0) if self._db.total_changes else nullcontext() as held:
+                if held:
+                    self._db.executescript("PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE)")
 
     @property
     def is_writable(self) -> bool:
@@ -98,7 +101,8 @@ class Catalog:
 
     def copy_to(self, other: Self) -> None:
         """Replace all that the other holds, in one transaction."""
-        with other._explained():
+        fault_point("commit", other.folder / FILE)
+        with other._explained(), other._turn():
             self._db.backup(other._db)
         other.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # `close` would see no change
 
@@ -111,18 +115,25 @@ class Catalog:
         return [fault for (fault,) in found if fault != "ok"]
 
     def execute(self, sql: str, *parameters: object) -> list[Any]:
-        with self._explained():
-            return self._db.execute(sql, parameters).fetchall()
+        if sql.startswith(wal.WRITES) and not self._db.in_transaction:
+            fault_point("commit", self.folder / FILE)
+        with self._explained(), self._turn() if sql.startswith(wal.WRITES) else nullcontext():
+            return wal.once_indexed(lambda: self._db.execute(sql, parameters).fetchall())
 
     @contextmanager
     def transaction(self, writing: bool = True) -> Iterator[None]:
-        self.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
-        try:
-            yield
-            self.execute("COMMIT")
-        finally:
-            if self._db.in_transaction:
-                self._db.rollback()
+        with self._turn() if writing else nullcontext():
+            self.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
+            try:
+                yield
+                if writing:
+                    fault_point("commit", self.folder / FILE)
+                self.execute("COMMIT")
+                if writing:  # a commit that seems to fail may have happened
+                    fault_point("committed", self.folder / FILE)
+            finally:
+                if self._db.in_transaction:
+                    self._db.rollback()
 
     @property
     def seq(self) -> int:
@@ -242,7 +253,7 @@ class Catalog:
 
     def shrink(self) -> None:
         """Give back the space of segments that are gone."""
-        with self._explained():
+        with self._explained(), self._turn():
             self._db.executescript("PRAGMA incremental_vacuum(4096)")
 
     def entry(self, kind: str, name: str) -> Any:
@@ -279,6 +290,18 @@ class Catalog:
     def _value(self, sql: str, *parameters: object) -> Any:
         return self.execute(sql, *parameters)[0][0]
 
+    def _locked(self) -> TryAgain:
+        return TryAgain(f"the warehouse {self.folder} has been locked for {_BUSY_SECONDS} seconds.")
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """To write or checkpoint. A transaction already has it."""
+        taken = nullcontext(True) if self._db.in_transaction else wal.turn(self.folder / FILE, _BUSY_SECONDS)
+        with taken as held:
+            if not held:
+                raise self._locked()
+            yield
+
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
@@ -286,9 +309,7 @@ class Catalog:
         except sqlite3.Error as error:
             name = getattr(error, "sqlite_errorname", "")
             if name.startswith("SQLITE_BUSY"):
-                raise TryAgain(
-                    f"the warehouse {self.folder} has been locked for {_BUSY_SECONDS} seconds."
-                ) from None
+                raise self._locked() from None
             if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or "no such table" in str(error):
                 raise damaged(self.folder, f"{FILE} can't be read ({error})") from None
             if name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")):
