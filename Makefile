@@ -3,18 +3,21 @@ PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
 PATHWAY ?= .venv-pathway
+SPARK ?= .venv-spark
 SCALE ?= 1
 RUNS ?= 3
 
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: help install demo demo-live test lint format man bench clean
+.PHONY: help install spark demo demo-live test lint format man bench clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
 
 install: $(VENV)/.installed ## Build .venv, with the commands in .venv/bin
+
+spark: $(SPARK)/.installed ## Build .venv-spark, without which the Spark tests are skipped
 
 demo: install ## Run a small shop through the toolkit, showing each command line
 	@PATH="$(abspath $(BIN)):$$PATH" bash sample_data/demo.sh
@@ -42,7 +45,7 @@ bench: install $(PEERS)/.installed $(PATHWAY)/.installed ## Time rtdw beside its
 	@RTDW_PEERS="$(abspath $(PEERS))" RTDW_PATHWAY="$(abspath $(PATHWAY))" $(BIN)/python -m benchmarks --only '$(ONLY)' --scale $(SCALE) --runs $(RUNS)
 
 clean: ## Remove the environments, and what the demo and builds left
-	rm -rf .venv .venv-mysql .venv-peers .venv-pathway build dist
+	rm -rf .venv .venv-mysql .venv-peers .venv-pathway .venv-minio .venv-spark build dist
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rtdw needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -54,6 +57,12 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 $(PEERS)/.installed: benchmarks/peers/requirements.txt constraints.txt
 	test -x $(PEERS)/bin/pip || $(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python $(INSTALL) --requirement $<
+	@touch $@
+
+# Spark's client brings pandas too. pyspark is that client and a server.
+$(SPARK)/.installed: pyproject.toml constraints.txt
+	test -x $(SPARK)/bin/pip || $(PYTHON) -m venv $(SPARK)
+	$(SPARK)/bin/python $(INSTALL) --editable '.[delta]' 'pyspark[connect]'
 	@touch $@
 
 # Pathway needs older versions of pyarrow and much else, so it has an environment to itself.

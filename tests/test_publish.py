@@ -187,3 +187,21 @@ def test_what_is_not_ours_is_left_alone_and_a_restore_is_noticed(rtdw, lake):
     assert "another warehouse" in rtdw.run("sweep", "-w", "other", "--publish", lake, status=1).stderr
     commit = json.loads(min((lake / "history/t/_delta_log").glob("*.json")).read_text().splitlines()[0])
     assert commit["commitInfo"]["rtdw"]["seq"] == 2
+
+
+def test_expiry_and_erasure_reach_the_published_tables(rtdw, lake):
+    def at(year, **values):
+        return row("t", _ts=f"{year}-01-01T00:00:00Z", **values)
+
+    secret = 987_654_321_012
+    rtdw.load([schema("t", ["id"], id="bigint", n="bigint"), at(2001, id=1, n=1), at(2001, id=2, n=secret)])
+    rtdw.load([at(2002, id=1, n=2)])
+    rtdw.run("sweep", "--publish", lake)
+    rtdw.run("sweep", "--retain", "t=1d", "--publish", lake)
+    assert sorted(each["n"] for each in by_datafusion(lake / "history/t")) == [2, secret]
+    rtdw.run("admin", "erase", "t", "--where", "id = 2", "--wait", "0")
+    assert "erased" in rtdw.run("query", "from t", "--engine", "sc://unused", status=1).stderr
+    rtdw.run("sweep", "--publish", lake)
+    assert_level(rtdw, lake, "t")
+    assert not any(str(secret) in path.read_text() for path in lake.glob("**/*.json"))
+    assert not any(str(secret) in str(pq.read_table(path).to_pylist()) for path in lake.glob("**/*.parquet"))

@@ -24,6 +24,7 @@ from rtdw_cli.commands.runtime import (
     new_app,
     summarize,
 )
+from rtdw_cli.commands.spark_options import EngineOption, PublishedOption, open_engine
 from rtdw_cli.errors import UsageError
 
 app = new_app()
@@ -78,6 +79,8 @@ def add(
     ] = None,
     replace: ReplaceOption = False,
     latest: LatestOption = False,
+    engine: EngineOption = None,
+    published: PublishedOption = None,
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
     """Define a mart, and build it.
@@ -100,7 +103,9 @@ def add(
         requests = read_requests(file)
     else:
         raise UsageError("give a NAME and its SQL, or else -q FILE, which has the settings of its marts too.")
-    add_marts(chosen_warehouse(context, warehouse), requests, replace or file is not None, latest)
+    add_marts(
+        chosen_warehouse(context, warehouse), requests, replace or file is not None, latest, engine, published
+    )
 
 
 @app.command()
@@ -114,6 +119,8 @@ def run(
     rebuild: Annotated[
         bool, typer.Option("--rebuild", help="Compute and deliver everything, though nothing has changed.")
     ] = False,
+    engine: EngineOption = None,
+    published: PublishedOption = None,
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
     """Bring marts and their targets to one _seq, that of the last sweep.
@@ -129,8 +136,11 @@ def run(
     from rtdw_cli.warehouse.folder import Warehouse
 
     reporter = Reporter()
-    with Warehouse.open(chosen_warehouse(context, warehouse)) as opened:
-        Runner(opened).run(chosen or [], reporter, latest, rebuild)
+    with (
+        Warehouse.open(chosen_warehouse(context, warehouse)) as opened,
+        open_engine(opened, engine, published) as spark,
+    ):
+        Runner(opened, spark).run(chosen or [], reporter, latest, rebuild)
     raise typer.Exit(exit_status(reporter.failures))
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rtdw_cli.commands.runtime import say, summarize
+from rtdw_cli.commands.spark_options import open_engine
 from rtdw_cli.errors import Failure
 
 if TYPE_CHECKING:
@@ -29,14 +30,21 @@ ReplaceOption = Annotated[
 ]
 
 
-def add_marts(folder: Path, requests: "Sequence[Request]", replace: bool, latest: bool) -> None:
+def add_marts(
+    folder: Path,
+    requests: "Sequence[Request]",
+    replace: bool,
+    latest: bool,
+    engine: str | None = None,
+    published: str | None = None,
+) -> None:
     from rtdw_cli.serving.marts.inputs import NotSwept
     from rtdw_cli.serving.marts.running import Runner
     from rtdw_cli.warehouse.folder import Warehouse
 
     reporter = Reporter()
-    with Warehouse.open(folder) as opened:
-        Runner(opened).add(requests, replace, latest, reporter)
+    with Warehouse.open(folder) as opened, open_engine(opened, engine, published) as spark:
+        Runner(opened, spark).add(requests, replace, latest, reporter)
     # One that waits for a sweep has been added, and that was the job.
     raise typer.Exit(exit_status([each for each in reporter.failures if not isinstance(each, NotSwept)]))
 

@@ -1,10 +1,11 @@
 """The recipe of a mart, and the one for plain SQL."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 from rtdw_cli.errors import UsageError
-from rtdw_cli.serving.marts.definition import Mart, Reading
+from rtdw_cli.serving.marts.definition import OWNER, Mart, Reading
 from rtdw_cli.serving.marts.recipe import Changes, Inputs, Recipe, Whole
 from rtdw_cli.sql import statements
 from rtdw_cli.sql.connection import Connection
@@ -14,9 +15,20 @@ from rtdw_cli.warehouse.records import Table
 from rtdw_cli.warehouse.views import typed
 
 
-def recipe_of(mart: Mart) -> Recipe:
+class Engine(Protocol):
+    """Runs marts' SQL elsewhere, on copies of the tables."""
+
+    def seq_for(self, earliest: int) -> int:
+        """The `_seq` that its copies are exact at. It fails if that would be before `earliest`."""
+
+    def compute(self, connection: Connection, sql: str, tz: str, local: Collection[str]) -> str:
+        """A SELECT of the result. It has no copies of the `local` tables."""
+
+
+def recipe_of(mart: Mart, engine: Engine | None = None) -> Recipe:
     if mart.definition.model is None:
-        return Query(mart.definition.sql, mart.reading)
+        sql, reading = mart.definition.sql, mart.reading
+        return RemoteQuery(sql, reading, engine, mart.definition.tz) if engine else Query(sql, reading)
     from rtdw_cli.serving.marts.models import recipe_for
 
     return recipe_for(mart.definition)
@@ -44,7 +56,7 @@ class Query:
         source = self._copied(inputs, select)
         if source is None:
             return Whole(select)
-        if inputs.since is None:
+        if inputs.since is None or inputs.has_new_marts:
             return Whole(select, tuple(column.label for column in source.key_columns))
         return _copy_changes(inputs, inputs.since, source, select)
 
@@ -56,6 +68,19 @@ class Query:
         kept = {name.lower() for name in inputs.connection.sql(select).columns} - {*self.reading.copy_renames}
         key = {column.label.lower() for column in tables[0].key_columns}
         return tables[0] if key and key <= kept else None
+
+
+@dataclass(frozen=True)
+class RemoteQuery(Query):
+    engine: Engine
+    tz: str
+
+    def compute(self, inputs: Inputs) -> Whole:
+        whole = super().compute(replace(inputs, since=None))
+        assert isinstance(whole, Whole)
+        read = (table for table in inputs.snapshot.tables.values() if table.label.lower() in self.reads)
+        marts = [table.label for table in read if table.owner == OWNER]
+        return whole._replace(sql=self.engine.compute(inputs.connection, whole.sql, self.tz, marts))
 
 
 def only_select(connection: Connection, sql: str) -> str:

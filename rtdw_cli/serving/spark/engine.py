@@ -10,7 +10,7 @@ from deltalake import DeltaTable
 
 from rtdw_cli.errors import Failure, UsageError
 from rtdw_cli.serving.publishing.columns import DELTA_TYPES, held_as
-from rtdw_cli.serving.publishing.destination import explained
+from rtdw_cli.serving.publishing.destination import explained, is_published
 from rtdw_cli.serving.publishing.manifest import (
     HISTORY,
     Column,
@@ -44,11 +44,11 @@ class Engine:
                 "Spark reads published tables, and there are none.", "Run rtdw-sweep --publish URI."
             )
         self._store = open_store(cursors[-1].name if published is None else published)
-        self.remedy = f"Run rtdw-sweep --publish {self._store.address}"
+        self._remedy = f"Run rtdw-sweep --publish {self._store.address}"
         with explained(self._store):
             manifest = read_manifest(self._store)
         if manifest is None or catalog.stamp(manifest.seq) != manifest.stamp:
-            raise Failure(f"{self._store.address} does not have this warehouse's tables.", self.remedy)
+            raise Failure(f"{self._store.address} does not have this warehouse's tables.", self._remedy)
         self.seq = manifest.seq
         self._manifest = manifest
         self._catalog = catalog
@@ -84,12 +84,22 @@ class Engine:
         if later := sorted({table.label for table in read if table.last_seq > self.seq}):
             tell(
                 f"Spark answers at _seq {self.seq}, before the latest changes to {', '.join(later)}.",
-                self.remedy,
+                self._remedy,
             )
         for each in translations if explain else ():
             tell(f"answered by Spark, from {self._store.address} at _seq {self.seq}.", each.sql)
         selects = [self._run(connection, each, request.tz) for each in translations]
         yield [connection.extract_statements(select)[0] for select in selects]
+
+    def seq_for(self, earliest: int) -> int:
+        """The first `_seq`, from `earliest` on, at which the tables were as they are published."""
+        tables = filter(None, map(self._catalog.table, self._catalog.labels()))
+        if earliest > self.seq and any(is_published(each) and each.last_seq > self.seq for each in tables):
+            raise Failure(
+                f"the tables are published at _seq {self.seq}, but the marts are due at {earliest}.",
+                self._remedy,
+            )
+        return max(earliest, self.seq)
 
     def compute(self, connection: Connection, sql: str, tz: str, local: Collection[str]) -> str:
         """A SELECT of the result. The connection has the tables, and the `local` ones are sent from it."""
@@ -138,7 +148,7 @@ class Engine:
         table = next(found, None)
         if table is None or lineage_of(table) != self._manifest.tables[label].lineage:
             raise Failure(
-                f"the published {label} has data that has since been erased or dropped.", self.remedy
+                f"the published {label} has data that has since been erased or dropped.", self._remedy
             )
         return table
 

@@ -184,6 +184,8 @@ def _group_keys(node: exp.Select, outputs: list[exp.Expr]) -> list[exp.Expr]:
         return []
     only(group, "expressions all")
     if group.args.get("all"):
+        if not any(each.find(exp.Column, exp.AggFunc) for each in outputs):
+            raise Untranslatable("GROUP BY ALL of constants")
         return [each for each in outputs if each.find(exp.Column) and not each.find(exp.AggFunc, exp.Window)]
     return [outputs[int(each.name) - 1] if each.is_int else each for each in group.expressions]
 

@@ -54,7 +54,15 @@ def _extract(x: Expressions, node: exp.Extract) -> str:
     return _part(x, node, _unit(node, node.this), node.expression)
 
 
-@rule(*_CALLS, exp.DayOfWeek, exp.DayOfWeekIso, exp.DayOfYear, reads="this")
+@rule(exp.Anonymous, reads="this expressions")
+def _date_part(x: Expressions, node: exp.Anonymous) -> str:
+    if node.name.lower() not in ("date_part", "datepart"):
+        raise Untranslatable(node)
+    unit, moment = node.expressions
+    return _part(x, node, _unit(node, unit), moment)
+
+
+@rule(*_CALLS, exp.DayOfWeek, exp.DayOfWeekIso, exp.DayOfYear, reads="this zero_based")
 def _call(x: Expressions, node: exp.Func) -> str:
     return _part(x, node, node.key, node.this)
 
@@ -72,7 +80,7 @@ def _truncated(x: Expressions, node: exp.Func) -> str:
     return f"CAST({day} AS timestamp_ntz) + make_dt_interval(0, {', '.join(clock)})"
 
 
-@rule(exp.DateDiff, reads="this expression unit")
+@rule(exp.DateDiff, reads="this expression unit date_part_boundary")
 def _days_between(x: Expressions, node: exp.DateDiff) -> str:
     ends = [node.this, node.expression]
     if _unit(node, node.args["unit"]) != "day" or any(x.type_of(end) != "date" for end in ends):

@@ -1,0 +1,26 @@
+-- Each would mean something else on Spark, or nothing.
+select hash(i) from t;
+select favg(1) from t;
+select random() from t;
+select s::int from t;
+select try_cast(d as tinyint) from t;
+select f::text from t;
+select naive::text from t;
+select substring(s, i) from t;
+select regexp_matches(s, 'a') from t;
+select median(d) from t;
+select sum(f order by id) from t;
+select instant - naive from t;
+select max(gap) from t;
+select distinct list from t;
+select id from t where forever > date '2020-01-01';
+select id from t order by s collate nocase;
+select distinct on (b) id from t;
+select b, count(*) from t group by rollup (b);
+select id from t using sample 1;
+select id from t limit 10%;
+select t.id from t asof join t as o on t.id >= o.id;
+select sum(i) over (order by id range 1 preceding) from t;
+select id from t where i > all (select j from t);
+with recursive r(n) as (select 1 union all select n + 1 from r where n < 3) from r;
+from range(3);
