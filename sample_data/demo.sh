@@ -175,6 +175,10 @@ step "Dispatch turns results into actions: heavy packages delayed in Chicago are
     'sleep 1' \
     "$alert"
 
+step "A sweep can also keep each table and its history as Delta Lake tables, for Spark, Trino and the rest." \
+    'rtdw-sweep --publish delta' \
+    'ls delta delta/history'
+
 step "A customer who asks to be forgotten leaves history, the marts and the disk. The copies out of reach are listed." \
     "rtdw-admin erase customers --where 'id = 7' --wait 0" \
     "rtdw-query --format table 'select count(*) as versions from history.customers where id = 7'"

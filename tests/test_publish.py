@@ -1,6 +1,7 @@
 """rtdw-sweep --publish, to a folder."""
 
 import json
+import os
 import random
 import shutil
 import signal
@@ -11,9 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, write_deltalake
+from deltalake.exceptions import CommitFailedError
 
 from rtdw_cli.serving.publishing import spans
 from rtdw_cli.serving.publishing.spans import Span
+from rtdw_cli.serving.publishing.store import open_store
+from rtdw_cli.serving.publishing.table import Published
 from tests.lake import assert_level, by_datafusion, by_duckdb, manifest, replayed
 from tests.toolkit import eventually
 
@@ -205,3 +209,23 @@ def test_expiry_and_erasure_reach_the_published_tables(rtdw, lake):
     assert_level(rtdw, lake, "t")
     assert not any(str(secret) in path.read_text() for path in lake.glob("**/*.json"))
     assert not any(str(secret) in str(pq.read_table(path).to_pylist()) for path in lake.glob("**/*.parquet"))
+
+
+def test_old_strays_go_and_a_commit_that_comes_second_fails(rtdw, lake):
+    rtdw.load([row("t", n=1)])
+    rtdw.run("sweep", "--publish", lake)
+    old, recent, theirs = (
+        lake / "t" / f"{name}.parquet" for name in (f"rtdw-1-1-1-{0:016}", f"rtdw-1-1-1-{1:016}", "theirs")
+    )
+    for path in (old, recent, theirs):
+        path.touch()
+    for path in set((lake / "t").glob("*.parquet")) - {recent}:
+        os.utime(path, (0, 0))
+    slow = Published(open_store(str(lake)), "t", manifest(lake)["warehouse"])
+    record = slow.record()
+    rtdw.load([row("t", n=2)])
+    rtdw.run("sweep", "--publish", lake)
+    assert [path.exists() for path in (old, recent, theirs)] == [False, True, True]
+    with pytest.raises(CommitFailedError):
+        slow.commit(record, [], [])
+    assert_level(rtdw, lake, "t")
