@@ -284,7 +284,7 @@ class Catalog:
     def _connect(self, mode: str) -> sqlite3.Connection:
         address = f"{(self.folder / FILE).absolute().as_uri()}?mode={mode}"
         return sqlite3.connect(
-            address, _BUSY_SECONDS, isolation_level=None, uri=True, check_same_thread=False
+            address, timeout=_BUSY_SECONDS, isolation_level=None, uri=True, check_same_thread=False
         )
 
     def _value(self, sql: str, *parameters: object) -> Any:

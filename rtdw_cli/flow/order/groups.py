@@ -96,7 +96,7 @@ def cut(block: Block, stops: list[int]) -> Iterator[tuple[Piece, bytes]]:
     """The piece before each of the given lines, with that line. The last piece has none after it."""
     routed, data = block.routed, block.data
     edges = np.array([*stops, len(routed.lines)])
-    offsets = np.append(offsets_of(routed.lines), len(data))
+    offsets = np.append(offsets_of(routed.lines), [len(data)])
     counts = [(name or "", [0, *np.searchsorted(rows, edges).tolist()]) for name, rows in routed.rows.items()]
     start = 0
     for turn, (stop, end) in enumerate(np.column_stack([offsets[edges], offsets[edges + 1]]).tolist()):
