@@ -30,16 +30,20 @@ def programs():
 
 
 class PostgresServer:
-    def __init__(self, folder, settings):
+    def __init__(self, folder, settings, standby_of):
         self.folder, self.data = folder, folder / "data"
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
         if os.geteuid() == 0:  # the server refuses to run as root
             shutil.chown(folder, "postgres")
-        self.run(
-            "initdb", "-D", self.data, "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "-N"
-        )
+        if standby_of:  # a database, whose server has the physical slot "standby"
+            self.run("pg_basebackup", "-D", self.data, "-d", standby_of.url, "-RN", "-cfast", "-Sstandby")
+        else:
+            self.run(
+                "initdb", "-D", self.data, "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "-N"
+            )
+        self.version = int((self.data / "PG_VERSION").read_text())
         settings = _SETTINGS | {"port": self.port, "unix_socket_directories": folder} | settings
         with (self.data / "postgresql.conf").open("a") as file:
             file.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
@@ -111,10 +115,10 @@ class Database:
 
 
 @contextmanager
-def running_server(**settings):
+def running_server(standby_of=None, **settings):
     # Not under pytest's temporary folder, which the server's own user may not enter.
     with tempfile.TemporaryDirectory(prefix="rtdw-postgres-") as folder:
-        server = PostgresServer(Path(folder), settings)
+        server = PostgresServer(Path(folder), settings, standby_of)
         server.start()
         try:
             yield server

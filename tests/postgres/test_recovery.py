@@ -74,6 +74,24 @@ def test_a_gap_stops_capture(pipeline, db, rtdw, mishap):
     assert_stops_until_resync(pipeline)
 
 
+def test_a_follower_stops_when_its_publication_is_dropped(pipeline, db):
+    db.execute(BAG)
+    follower = pipeline.follow()
+    pipeline.await_rows("SELECT id FROM items", [(0,)])
+    db.execute(f"DROP PUBLICATION {db.traces()[-1]}")
+    assert follower.wait(60) == 1 and "--resync" in pipeline.messages()
+
+
+def test_a_slot_that_has_lost_its_log_stops_capture(own_server, rtdw):
+    pipeline = Pipeline(rtdw, db := own_server.database())
+    db.execute(BAG, "ALTER SYSTEM SET max_slot_wal_keep_size = 0", "SELECT pg_reload_conf()")
+    pipeline.sync()
+    db.execute(*["INSERT INTO items VALUES (1)", "SELECT pg_switch_wal()", "CHECKPOINT"] * 2)
+    assert "max_slot_wal_keep_size" in pipeline.sync(status=1).stderr
+    pipeline.sync("--resync")
+    pipeline.assert_equal("items")
+
+
 @pytest.mark.parametrize("rows_since", [0, 5000], ids=["and behind", "and already further on"])
 def test_a_server_restored_with_its_slot_stops_capture(own_server, rtdw, rows_since):
     pipeline = Pipeline(rtdw, db := own_server.database())

@@ -71,6 +71,15 @@ def test_the_sql_that_check_prints_mends_the_server(own_server, rtdw):
     Pipeline(rtdw, db).assert_equal("items")
 
 
+def test_capture_does_not_become_a_synchronous_standby(own_server, rtdw):
+    db = own_server.database()
+    for names, status in (("ANY 1 (near, *)", 1), ("*", 1), ("near", 0)):
+        db.execute(f"ALTER SYSTEM SET synchronous_standby_names = '{names}'", "SELECT pg_reload_conf()")
+        eventually(lambda names=names: db.value("SHOW synchronous_standby_names") == names)
+        said = rtdw.run("capture", db.url, "--check", status=status).stderr
+        assert ("synchronous_standby_names" in said) == bool(status)
+
+
 def test_passwords_come_from_libpqs_places_and_reach_no_output(db, server, rtdw):
     db.execute(ITEMS, "CREATE ROLE guarded LOGIN SUPERUSER PASSWORD 'right-secret'")
     wrong = rtdw.run("capture", server.url(db.name, "guarded:wrong-secret"), "-f", status=1)

@@ -107,7 +107,9 @@ SELECT json_build_object(
             SELECT conrelid, json_agg(
                 json_build_object('numbers', conkey, 'table', confrelid::int8, 'to', confkey) ORDER BY conname
             ) AS foreign_keys
-            FROM pg_constraint WHERE contype = 'f' AND conparentid = 0
+            FROM pg_constraint c WHERE contype = 'f' AND conparentid = 0
+                -- A key with a PERIOD, from version 18, matches ranges that overlap and need not be equal.
+                AND to_json(c) ->> 'conperiod' IS DISTINCT FROM 'true'
             GROUP BY conrelid
         ) f ON conrelid = t.oid
     )

@@ -10,6 +10,10 @@ from rtdw_cli.sources.postgres.slots import Slot, find_slot, has_publication
 
 _ASK_SECONDS = 0.05
 _RESTORED = "the server's log is not the one that was read, as when a server is restored from a backup"
+_LOSSES = {
+    "wal_removed": "the server has discarded the log that the slot held (see max_slot_wal_keep_size)",
+    "idle_timeout": "the server has given up the slot as unused (see idle_replication_slot_timeout)",
+}
 
 
 class Gap(Failure):
@@ -24,18 +28,23 @@ def overtaken() -> TryAgain:
     return TryAgain("another capture has moved this source on.", "Run the same line again.")
 
 
+def check_publication(db: Connection, name: str) -> None:
+    """From version 18, the server sends nothing of one that is gone, and gives no error."""
+    if not has_publication(db, name):
+        raise Gap(f"the publication {name} was dropped")
+
+
 def check_slot(db: Connection, state: State, position: Position) -> Slot:
     slot = find_slot(db, state.slot or "")
     if slot is None:
         raise Gap(f"the server has no slot {state.slot}")
-    if slot.is_lost:
-        raise Gap("the server has discarded the log that the slot held (see max_slot_wal_keep_size)")
+    if slot.loss:
+        raise Gap(_LOSSES.get(slot.loss, f"the server has invalidated the slot ({slot.loss})"))
     if slot.confirmed > position.lsn:
         raise Gap(
             "the slot is past it, as when the slot is made anew or the warehouse is restored from a backup"
         )
-    if not has_publication(db, state.publication):
-        raise Gap(f"the publication {state.publication} was dropped")
+    check_publication(db, state.publication)
     if parse_lsn(value(db, "SELECT pg_current_wal_insert_lsn()::text")) < position.lsn:
         raise Gap(_RESTORED)
     return slot

@@ -22,6 +22,7 @@ from rtdw_cli.sources.postgres.triggers import drop_triggers
 
 RELEASE_SECONDS = 10  # for the server to notice that a slot's last user has died
 _POLL_SECONDS = 0.02
+_HAS_FAILOVER_SLOTS = 170_000
 _LOCK = "hashtextextended({}, 0)"
 _IS_UNUSED = """NOT EXISTS (
     SELECT FROM pg_replication_slots WHERE NOT temporary AND right(slot_name, 16) = right({}, 16)
@@ -48,15 +49,17 @@ class InUse(TryAgain):
 class Slot(NamedTuple):
     confirmed: int  # the log before this is released
     user: int | None  # the server process that is reading it
-    is_lost: bool
+    loss: str | None  # why the server has given it up
     held_bytes: int
 
 
 def find_slot(db: Connection, name: str) -> Slot | None:
     row = db.execute(
-        "SELECT coalesce(confirmed_flush_lsn, '0/0')::text, active_pid, wal_status = 'lost',"
+        "SELECT coalesce(confirmed_flush_lsn, '0/0')::text, active_pid,"
+        # By way of JSON, since only version 17 and later have the column.
+        " CASE wal_status WHEN 'lost' THEN coalesce(to_json(s) ->> 'invalidation_reason', 'wal_removed') END,"
         " coalesce(pg_current_wal_lsn() - restart_lsn, 0)::int8"
-        " FROM pg_replication_slots WHERE slot_name = %s AND database = current_database()",
+        " FROM pg_replication_slots s WHERE slot_name = %s AND database = current_database()",
         [name],
     ).fetchone()
     return Slot(parse_lsn(row[0]), *row[1:]) if row else None
@@ -91,11 +94,13 @@ def temporary_name() -> str:
     return f"rtdw_snapshot_{secrets.token_hex(6)}"
 
 
-def keep_slot(db: Connection, temporary: str, prefix: str, publication: str) -> str:
+def keep_slot(db: Connection, link: Connection, temporary: str, prefix: str, publication: str) -> str:
     """Copy a temporary slot to a lasting one, in place of any that its owner had. Returns its name."""
     drop_slots(db, prefix)
     name = prefix + publication.removeprefix("rtdw_")
     db.execute("SELECT pg_copy_logical_replication_slot(%s, %s, false)", [temporary, name])
+    if db.info.server_version >= _HAS_FAILOVER_SLOTS:  # a standby that syncs slots will then have it too
+        link.execute(f"ALTER_REPLICATION_SLOT {name} (FAILOVER true)")
     return name
 
 
@@ -141,6 +146,14 @@ def provisional_publication(server: Server) -> Iterator[str]:
 
 def has_publication(db: Connection, name: str) -> bool:
     return bool(value(db, "SELECT true FROM pg_publication WHERE pubname = %s", name))
+
+
+def publish_generated_columns(db: Connection, name: str) -> None:
+    """One from before an upgrade lacks the option, and the server may then refuse to update their tables."""
+    if db.info.server_version >= LOGS_GENERATED_COLUMNS and value(
+        db, "SELECT pubgencols <> 's' FROM pg_publication WHERE pubname = %s", name
+    ):
+        db.execute(f"ALTER PUBLICATION {name} SET (publish_generated_columns = stored)")
 
 
 def alter_publication(db: Connection, name: str, verb: str, tables: Iterable[str]) -> None:

@@ -17,7 +17,7 @@ from rtdw_cli.sources.postgres.events import Events, wanted_templates
 from rtdw_cli.sources.postgres.follower import Follower
 from rtdw_cli.sources.postgres.log import Log, open_log
 from rtdw_cli.sources.postgres.position import Position, State, present_lsn, stored_lsn
-from rtdw_cli.sources.postgres.requirements import server_problems
+from rtdw_cli.sources.postgres.requirements import is_standby, require_primary, server_problems
 from rtdw_cli.sources.postgres.server import Connection, Disconnected, Server, explained
 from rtdw_cli.sources.postgres.snapshot import Snapshot, open_snapshot
 from rtdw_cli.sources.postgres.survey import Survey
@@ -42,6 +42,7 @@ class PostgresSource:
             _, state = _progress(handshake)
             # Before the position is read, since the slot's last user may yet move it.
             if state and state.slot:
+                require_primary(db)
                 slots.released_slot(db, state.slot)
         output = Output(writer, handshake, self._options, "postgres", _progress(handshake))
 
@@ -65,7 +66,7 @@ class PostgresSource:
                     with self._server.connect(replication=True):
                         pass
                 wanted_templates(db, self._options, self._handshake(db), state, is_fresh=not has_slot)
-                if position and state and has_slot:
+                if position and state and has_slot and not is_standby(db):
                     check_slot(db, state, Position.parse(position))
             except Failure as failure:
                 problems.append(Problem(str(failure), failure.remedy))
@@ -96,6 +97,8 @@ class PostgresSource:
         return [*problems, *survey.obstacles.values()]
 
     def _run(self, db: Connection, output: Output[State]) -> None:
+        if output.state or output.holder.held():
+            require_primary(db)
         if (held := output.holder.held()) and self._finish_snapshot(db, output, held):
             return
         output.holder.abandon()
@@ -136,7 +139,7 @@ class PostgresSource:
                 if output.handshake.stored().position not in (stored, output.position):
                     raise overtaken()
                 prefix = slots.slot_prefix(output.handshake.warehouse_id or "", output.handshake.source)
-                return slots.keep_slot(db, temporary, prefix, publication)
+                return slots.keep_slot(db, link, temporary, prefix, publication)
 
             def hold(lsn: int, tables: dict[int, Table]) -> None:
                 if output.is_loaded():
@@ -187,6 +190,7 @@ class PostgresSource:
         held: Hold | None = None,
     ) -> None:
         slot = state.slot or ""
+        slots.publish_generated_columns(db, state.publication)
         tracker = self._tracker(db, output, state, resync)
         templates = wanted_templates(db, self._options, output.handshake, state, is_fresh=False)
         with ExitStack() as stack:

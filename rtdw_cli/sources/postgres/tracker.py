@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from rtdw_cli.sources.pacing import Copying, Pace
-from rtdw_cli.sources.postgres.continuity import Gap
+from rtdw_cli.sources.postgres.continuity import Gap, check_publication
 from rtdw_cli.sources.postgres.copying import Pause
 from rtdw_cli.sources.postgres.server import Connection
 from rtdw_cli.sources.postgres.slots import alter_publication
@@ -39,6 +39,7 @@ class Tracker:
     def review(self) -> None:
         """Take note of new tables and migrations."""
         survey = self.survey()
+        check_publication(self._db, self.publication)
         published = {oid for oid, relation in survey.relations.items() if relation.membership}
         # A published table with no identity fails the application's updates, so it goes whoever is asking.
         unwanted = (
