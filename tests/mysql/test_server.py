@@ -1,26 +1,68 @@
 """Addresses, users, and servers that are not ready."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rtdw_cli.errors import TryAgain
 from rtdw_cli.sources.mysql import snapshot
 from rtdw_cli.sources.mysql.position import present_place
 from rtdw_cli.sources.mysql.server import Server
 from tests.mysql.conftest import only_on
+from tests.toolkit import eventually
 
 
 @only_on("mariadb")
-def test_a_snapshot_starts_over_if_an_xa_commit_may_have_been_under_way(db, monkeypatch):
-    db.execute("CREATE TABLE items (id int PRIMARY KEY)")
-    with db.session() as run:
-        run("XA START 'x'; INSERT INTO items VALUES (1); XA END 'x'; XA PREPARE 'x'")
+def test_no_snapshot_begins_while_an_xa_commit_may_be_under_way(db, monkeypatch, setting):
+    """However long it stalls between the log and the engine. Only the lock tells that from one at rest."""
+    user = f"{db.name}@'127.0.0.1'"
+    db.execute(
+        f"CREATE TABLE items (id int PRIMARY KEY); CREATE USER {user}; GRANT SELECT ON items TO {user}",
+        "XA START 'x'; INSERT INTO items VALUES (1); XA END 'x'; XA PREPARE 'x'",
+    )
+    monkeypatch.setattr(snapshot, "_LULL_SECONDS", 0.01)
+    monkeypatch.setattr(snapshot, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(snapshot, "_LONG_STATEMENTS", "SELECT 0")
 
-        def commit(*_):
-            if run("XA RECOVER"):
-                run("XA COMMIT 'x'")
+    def seen(user="root"):
+        with snapshot.open_snapshot(Server(db.url_for(user)), lambda *_: None) as taken:
+            assert taken.place == present_place(taken.db) and taken.gtids
+            return taken.db.rows("SELECT id FROM items")
 
-        for lull in (2, 0):  # with none, it begins under the lock
-            monkeypatch.setattr(snapshot, "_LULL_SECONDS", lull)
-            with snapshot.open_snapshot(Server(db.url), commit) as taken:
-                assert taken.db.rows("SELECT id FROM items") == [(1,)]
-                assert taken.place == present_place(taken.db) and taken.gtids
+    assert seen() == []
+    with pytest.raises(TryAgain, match="XA RECOVER"):
+        seen(db.name)
+
+    # With no replica to answer, a commit waits after it is logged.
+    for name, value in (("wait_point", "AFTER_SYNC"), ("timeout", 300_000), ("enabled", 1)):
+        setting(f"rpl_semi_sync_master_{name}", value)
+    logged = db.rows("SHOW MASTER STATUS")
+    with ThreadPoolExecutor() as threads:
+        threads.submit(db.execute, "XA COMMIT 'x'")
+        try:
+            eventually(lambda: db.rows("SHOW MASTER STATUS") != logged)
+            with pytest.raises(TryAgain):
+                seen()
+        finally:
+            setting("rpl_semi_sync_master_enabled", 0)
+    assert seen() == [(1,)]
+
+
+@only_on("mysql")
+def test_following_outlasts_offline_mode(pipeline, db, setting):
+    user = f"{db.name}@'127.0.0.1'"
+    db.execute(
+        "CREATE TABLE items (id int PRIMARY KEY); INSERT INTO items VALUES (1)",
+        f"CREATE USER {user}; GRANT SELECT, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {user}",
+    )
+    db.url = db.url_for(db.name)
+    pipeline.follow()
+    pipeline.await_rows("SELECT id FROM items", [(1,)])
+    setting("offline_mode", 1)
+    assert "offline" in pipeline.rtdw.run("capture", db.url, status=75).stderr
+    db.execute("INSERT INTO items VALUES (2)")
+    setting("offline_mode", 0)
+    pipeline.await_rows("SELECT id FROM items ORDER BY id", [(1,), (2,)])
 
 
 def test_check_names_each_remedy_and_capture_refuses(db, rtdw, setting):

@@ -24,12 +24,16 @@ _CONNECT_SECONDS, _ANSWER_SECONDS = 20, 180
 # Values are spelled one way, whatever the server's settings, and a slow reader may take any time.
 _SETTINGS = """
     SET SESSION time_zone = '+00:00', sql_mode = '', sql_quote_show_create = 1, lock_wait_timeout = 60,
-        sql_select_limit = 18446744073709551615, sql_big_selects = 1,
+        sql_select_limit = 18446744073709551615, sql_big_selects = 1, completion_type = 'NO_CHAIN',
         net_write_timeout = 2147483, wait_timeout = 2147483, {time_limit} = 0;
     SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ
 """
-# Too many connections, a shutdown, a killed connection or query, a broken network.
-_PASSING = {0, 1040, 1053, 1152, 1158, 1159, 1160, 1161, 1317, 1927, 2003, 2006, 2013, 4031}
+_PASSING = {
+    *(1040, 1203, 1226),  # too many connections, in all or of this user
+    *(1047, 1053, 3032),  # a cluster's node is not ready, a shutdown, offline_mode
+    *(1152, 1317, 1927, 3169, 4031),  # a killed connection or query
+    *(0, 1158, 1159, 1160, 1161, 2003, 2006, 2013),  # a broken network
+}
 _WRONG_PASSWORD = (1045, 1698)
 
 

@@ -29,7 +29,7 @@ _LONG_STATEMENTS = """
     SELECT count(*) FROM information_schema.processlist
     WHERE command IN ('Query', 'Execute') AND time > 0 AND user <> 'system user'
 """
-_XA_COMMIT_SECONDS, _LULL_SECONDS, _PATIENCE_SECONDS = 1, 2, 60
+_LULL_SECONDS, _PATIENCE_SECONDS = 2, 60
 _LOCK_REFUSED = (1045, 1205, 1227)
 _MIGRATED = (1049, 1054, 1146, 1205, 1213, 1412)
 
@@ -107,15 +107,16 @@ def _begin(server: Server, db: Connection, pause: Pause) -> Row:
     while time.monotonic() < deadline:
         lock_at = time.monotonic() + _LULL_SECONDS
         while time.monotonic() < lock_at:
-            if status := _try_mariadb(db, pause) if db.is_mariadb else _try_mysql(db):
+            if status := _try_mariadb(db) if db.is_mariadb else _try_mysql(db):
                 return status
             db.rows("ROLLBACK")
             pause(0.002, ())
         if locked := _begin_under_lock(server, db):
             return locked
     privilege = "RELOAD" if db.is_mariadb else "FLUSH_TABLES"
+    reason = "had a prepared XA transaction (see XA RECOVER)" if db.is_mariadb else "was committing"
     raise TryAgain(
-        "the server never stopped committing for long enough to begin a snapshot.",
+        f"a snapshot could not begin, since the server {reason} at every moment for a minute.",
         f"Let capture pause it for a moment:\n  GRANT {privilege}, PROCESS ON *.* TO ...;",
     )
 
@@ -129,19 +130,14 @@ def _try_mysql(db: Connection) -> Row | None:
     return after if before == after and not named and not int(anonymous) else None
 
 
-def _try_mariadb(db: Connection, pause: Pause) -> Row | None:
+def _try_mariadb(db: Connection) -> Row | None:
     """MariaDB tells the place, but may put it past an XA COMMIT that the snapshot does not yet see."""
     before, prepared, _, found, after = db.results(
         "; ".join([_XA_COMMITS, _XA_PREPARED, _BEGIN, "SHOW STATUS LIKE 'binlog_snapshot_%'", _XA_COMMITS])
     )
-    if before != after:
+    # One that began to commit earlier is listed as prepared until it has ended, however long that takes.
+    if prepared or before != after:
         return None
-    # One that had begun to commit earlier is listed until it has ended, which is soon.
-    settled_at = time.monotonic() + _XA_COMMIT_SECONDS
-    while prepared and time.monotonic() < settled_at:
-        pause(0.002, ())
-        if not set(prepared) <= set(db.rows(_XA_PREPARED)):
-            return None
     status = {row[0].lower(): row[1] for row in found}
     return status["binlog_snapshot_file"], int(status["binlog_snapshot_position"])
 
