@@ -5,9 +5,11 @@ import shutil
 import subprocess
 import threading
 import time
+from contextlib import closing
 
 import pytest
 
+from rtdw_cli.sources.sqlite.database import Database
 from tests.sqlite_app import App, changes, snapshots
 from tests.toolkit import eventually, parse
 
@@ -164,3 +166,12 @@ def test_kills_lose_nothing_and_split_no_transaction(rtdw, journal):
     assert not failures
     app.sync()
     app.assert_mirrored()
+
+
+def test_capture_leaves_checkpoints_to_the_application(rtdw):
+    app = App(rtdw)
+    with app.connect() as application, closing(Database(app.path)) as database:
+        application.execute(TABLE.split(";")[0])
+        size = app.path.stat().st_size
+        database.write(lambda connection: connection.execute("INSERT INTO t VALUES (2, zeroblob(5000000))"))
+        assert app.path.stat().st_size == size

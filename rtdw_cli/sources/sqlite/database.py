@@ -59,6 +59,8 @@ class Database:
         self.connection = sqlite3.connect(
             f"{self.path.as_uri()}?mode=rw", uri=True, timeout=_BUSY_SECONDS, isolation_level=None
         )
+        # Before 3.51.3, a checkpoint of ours could meet a write of the application's, and damage the file.
+        self.connection.execute("PRAGMA wal_autocheckpoint = 0")
         self.has_wal = False
 
     def reopen(self) -> None:
