@@ -195,6 +195,7 @@ def test_followers_of_a_mart_are_not_misled_by_its_lack_of_history(rtdw):
     rtdw.run("mart", "add", "sales", BY_CITY)
     rtdw.run("agg", "add", "all", "select count(*) as n from mart.sales")
     assert "no history" in rtdw.run("tail", "mart.sales", "--from", "start", status=1).stderr
+    rtdw.run("mart", "add", "above", "from agg.all")
     load(rtdw, [order(2, "Oslo")])
-    rtdw.run("mart", "run")
-    assert rtdw.rows("from agg.all; select count(*) from mart.sales") == [(1,), (1,)]
+    rtdw.run("mart", "run", "above")
+    assert rtdw.rows("from agg.all; select count(*) from mart.sales; from mart.above") == [(1,), (1,), (1,)]

@@ -114,6 +114,44 @@ def test_every_target_follows_a_copy_by_its_changes_and_is_rebuilt_after_a_resto
     assert sorted(path.name for path in (folder / "lake").iterdir()) == ["flat", "parts"]
 
 
+def test_a_large_parquet_copy_keeps_the_files_that_no_change_touches(rtdw):
+    rows = "select range as id, hash(range) % 1000 as n, [range] as items from range(500000)"
+    duckdb.sql(f"copy ({rows}) to '{rtdw.folder}/t.parquet'")
+    rtdw.shell("rtdw-load --key id --table t t.parquet && rtdw-mart add t 'from t' --latest --to lake")
+    before = {file.name: file.stat().st_ino for file in rtdw.folder.glob("lake/t/*.parquet")}
+    rtdw.load([{"id": 1, "n": 7}, {"id": -1, "n": 7}, {"_op": "delete", "id": 2}], "--table", "t")
+    rtdw.run("mart", "run", "--latest")
+    after = {file.name: file.stat().st_ino for file in rtdw.folder.glob("lake/t/*.parquet")}
+    assert set() < before.items() & after.items() < before.items()
+    digest = "select count(*), sum(hash(id, n::int, items::json)) from"
+    copied, loaded = rtdw.rows(f"{digest} 'lake/t/*.parquet'; {digest} t")
+    assert copied == loaded
+
+
+def test_an_erasure_leaves_no_bytes_in_files_and_lists_the_copies_that_it_cannot_reach(rtdw):
+    folder = rtdw.folder
+    load(rtdw, [order(1, "Timbuktu"), order(2, "Oslo")])
+    targets = "-- to: bi.duckdb\n-- to: bi.sqlite\n-- to: lake"
+    apply(rtdw, f"-- name: kept\n{targets}\nfrom orders\n-- name: gone\n-- to: old\nfrom mart.kept")
+    theirs = """
+        create schema own; create table own.z (id int primary key); insert into own.z values (1);
+        create table own.a (id int references own.z (id)); insert into own.a values (1);
+        create macro twice(n) as 2 * n; create view report as select twice(kept.id) from kept, own.a
+    """
+    in_duckdb(folder / "bi.duckdb", theirs)
+    (folder / "bi.duckdb").chmod(0o640)
+    rtdw.run("mart", "drop", "gone")
+    with closing(sqlite3.connect(folder / "bi.sqlite")) as reader:
+        reader.execute("select * from kept").fetchall()
+        told = rtdw.run("admin", "erase", "orders", "--where", "city = 'Timbuktu'").stdout
+        holders = rtdw.shell("grep -rl Timbuktu .").stdout.split()
+    assert holders == ["./old/gone/data.parquet"]
+    assert told.count("former mart target") == 1 and f"parquet://{folder}/old" in told
+    assert in_duckdb(folder / "bi.duckdb", "from report") == [(4,)]
+    assert (folder / "bi.duckdb").stat().st_mode & 0o777 == 0o640
+    rtdw.run("mart", "run")  # which still knows the table for its own
+
+
 def test_values_arrive_exactly(rtdw, server):
     db, folder = server.database(), rtdw.folder
     load(rtdw, [order(1)])

@@ -3,6 +3,8 @@
 import hashlib
 from decimal import Decimal
 
+from tests.test_mart_targets import in_sqlite
+
 
 def change(table, at, op="insert", **row):
     return {"_table": table, "_op": op, "_ts": f"2024-{at}Z", **row}
@@ -139,19 +141,65 @@ def test_a_vault_follows_references_under_a_prefix_and_says_what_it_leaves_out(r
     """) == [(ten, 10), (twenty, 20), (ten, twenty)]
 
 
-def test_erasing_reaches_a_row_that_only_a_model_still_has(rtdw):
+def test_retention_spares_a_models_history_so_that_no_rebuild_loses_rows(rtdw):
     rtdw.load(
         [
-            schema("people", ["id"], id="bigint", email="text"),
-            change("people", "01-01T00:00:00", id=1, email="stays@example.com"),
-            change("people", "01-01T00:00:00", id=2, email="left@example.com"),
+            schema("people", ["id"], id="bigint", city="text"),
+            change("people", "01-01T00:00:00", id=1, city="Oslo"),
+            change("people", "01-01T00:00:00", id=2, city="Bern"),
+            change("people", "01-02T00:00:00", id=1, city="Rome"),
             change("people", "01-02T00:00:00", "delete", id=2),
         ]
     )
-    rtdw.shell("rtdw-mart dimension person people --latest && rtdw-sweep --retain people=1d")
-    assert rtdw.rows("select count(*) from history.people; select count(*) from mart.person") == [(1,), (2,)]
-    rtdw.run("admin", "erase", "people", "--where", "email = 'left@example.com'")
-    assert rtdw.rows("select email from mart.person") == [("stays@example.com",)]
+    rtdw.run("mart", "dimension", "person", "people", "--type2", "city", "--latest")
+    sql = "from mart.person order by id, valid_from"
+    before = rtdw.rows(sql)
+    assert "built from it: person" in rtdw.run("sweep", "--retain", "people=1d").stderr
+    rtdw.run("admin", "erase", "people", "--where", "city = 'Bern'")
+    assert len(before) == 3 and rtdw.rows(sql) == before[:2]
+
+    # One that is made after a trim starts with what is left.
+    rtdw.shell("""set -e
+        rtdw-mart drop person
+        rtdw-sweep --retain people=1d
+        rtdw-mart dimension person people --type2 city
+    """)
+    assert rtdw.rows(sql) == before[1:2]
+
+
+def test_facts_change_with_their_dimension_in_one_commit_and_only_where_they_must(rtdw):
+    rtdw.load(
+        [
+            schema("people", ["id"], id="bigint", city="text"),
+            change("people", "01-01T00:00:00", id=1, city="Oslo"),
+            schema("deals", ["id"], id="bigint", buyer="bigint", day="date"),
+            *(change("deals", "03-01T00:00:00", id=n, buyer=1, day=f"2024-01-{n}") for n in range(10, 30)),
+        ]
+    )
+    rtdw.shell("""set -e
+        rtdw-mart dimension person people --type2 city --latest --to bi.sqlite
+        rtdw-mart facts deal deals --time day --dimension person=buyer --latest --to bi.sqlite
+    """)
+    path, joined = rtdw.folder / "bi.sqlite", "select city, count(*) from {0}deal left join {0}person"
+    joined += " using (person_key) group by 1 order by 1"
+    in_sqlite(
+        path,
+        "create table written (id)",
+        "create trigger noted after insert on deal begin insert into written values (new.id); end",
+        "create trigger refused before insert on person begin select raise(abort, 'not now'); end",
+    )
+    rtdw.load([change("people", "01-28T00:00:00", id=1, city="Rome")])
+    seq = rtdw.value("select rtdw_seq()")
+    assert "it waits for person" in rtdw.run("mart", "run", "--latest", status=1).stderr
+    moved = [("Oslo", 18), ("Rome", 2)]
+    assert rtdw.rows(f"{joined.format('mart.')}; select rtdw_seq()") == [*moved, (seq + 1,)]
+    assert in_sqlite(path, "drop trigger refused", joined.format("")) == [("Oslo", 20)]
+    assert '"is_behind": true' not in rtdw.shell("rtdw-mart run && rtdw-mart list").stdout
+    assert in_sqlite(path, joined.format("")) == moved
+    assert in_sqlite(path, "select id from written order by 1") == [(28,), (29,)]
+
+    rtdw.run("mart", "dimension", "person", "people", "--replace", "--to", "bi.sqlite")
+    assert rtdw.rows(joined.format("mart.")) == in_sqlite(path, joined.format("")) == [("Rome", 20)]
 
 
 def test_a_run_adds_the_periods_after_its_last_and_a_late_delete_takes_rows_out(rtdw):

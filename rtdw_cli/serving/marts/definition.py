@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -10,6 +11,7 @@ from rtdw_cli.sql.quoting import identifier
 from rtdw_cli.warehouse.catalog import Catalog
 
 KIND = "mart"
+COPY = "mart-copy"  # the kind of entry that has a `Copy`
 OWNER = "rtdw-mart"
 PREFIX = "mart."
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,49}")
@@ -47,6 +49,11 @@ class Definition(msgspec.Struct, frozen=True):
         return [(each[1], (each[2] or "asc").upper()) for each in found if each]
 
     @property
+    def needs_history(self) -> bool:
+        """Whether a rebuild would lose rows if old versions of its tables had expired."""
+        return self.model not in (None, "facts", "frozen")
+
+    @property
     def table(self) -> str:
         return PREFIX + self.name
 
@@ -68,6 +75,8 @@ class Built(msgspec.Struct, frozen=True):
     rows: int
     inputs: dict[str, str]  # by table, all but its rows that the result depends on
     at: float  # when its rows last changed, in Unix seconds
+    marts: dict[str, int] = {}  # by mart that it reads, that table's count of changes
+    rebuilt: int = 0  # the last version that was built on request or redefined: none before it may linger
 
 
 class Mart(msgspec.Struct, frozen=True):
@@ -83,6 +92,14 @@ class Mart(msgspec.Struct, frozen=True):
 
     def save(self, catalog: Catalog) -> None:
         catalog.put_entry(KIND, self.name, msgspec.to_builtins(self))
+
+
+class Copy(NamedTuple):
+    """A mart's rows in a target. The record outlives the mart, so that an erasure can tell of them."""
+
+    mart: str
+    target: str
+    tables: list[int]  # the ids of those that the rows came from
 
 
 def parse_options(settings: Sequence[str]) -> dict[str, str]:

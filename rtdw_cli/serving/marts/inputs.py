@@ -68,31 +68,16 @@ def fingerprints(
         if table.label.lower() not in labels or table.owner == _AGGREGATES:
             continue
         columns = [(column.id, column.label, column.type) for column in table.live_columns]
-        # A mart's horizon moves whenever its rows change.
-        horizon = table.horizon if reads_history or table.owner == OWNER else 0
-        found[table.name] = json.dumps([table.id, columns, table.keys, table.erased, horizon])
+        if table.owner == OWNER:
+            found[table.name] = json.dumps([columns, table.keys])
+        else:
+            horizon = table.horizon if reads_history else 0
+            found[table.name] = json.dumps([table.id, columns, table.keys, table.erased, horizon])
     if aggregates := _aggregates_in(labels):
         for name, entry in catalog.entries("agg").items():
             if f"agg.{name.lower()}" in aggregates:
                 found[f"aggregate {name}"] = json.dumps(entry["definition"])
     return found
-
-
-def is_unbroken(snapshot: Snapshot, before: dict[str, str], now: dict[str, str], seq: int) -> bool:
-    """Whether the changes after a `_seq` are all there, to the same tables, and reuse no column's name."""
-    if before.keys() != now.keys() or not now.keys() <= snapshot.tables.keys():
-        return False
-    for name in now:
-        (id_, columns, keys, erased, *_), current = json.loads(before[name]), json.loads(now[name])
-        ids = {label: number for number, label, _ in current[1]}
-        is_reused = any(ids.get(label, number) != number for number, label, _ in columns)
-        if (
-            is_reused
-            or [id_, keys, erased] != [current[0], *current[2:4]]
-            or snapshot.tables[name].has_gap(seq)
-        ):
-            return False
-    return True
 
 
 def frozen_points(catalog: Catalog) -> dict[str, Frozen]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rtdw_cli.serving.marts.definition import PREFIX, all_marts
+from rtdw_cli.serving.marts.definition import OWNER, all_marts
 from rtdw_cli.serving.marts.inputs import tables_read
 from rtdw_cli.serving.marts.planning import in_order, marts_read
 from rtdw_cli.serving.marts.recipes import recipe_of
@@ -41,7 +41,9 @@ def listing(warehouse: Warehouse) -> list[Listed]:
             or built.definition != defined
             or any(listed[name].is_behind for name in marts_read(mart, marts))
             or any(
-                table.last_seq > (built.version if table.name.startswith(PREFIX) else built.seq)
+                table.changes != built.marts.get(table.name)
+                if table.owner == OWNER
+                else table.last_seq > built.seq
                 for table in filter(None, inputs)
             )
         )

@@ -76,7 +76,7 @@ def plan(warehouse: Warehouse, requests: Sequence[Request], may_replace: bool) -
             if name in planned:
                 raise UsageError(f"{request.definition.name} is defined twice.")
             _check_name(request.definition.table, snapshot)
-            planned[name] = _mart(request, marts.get(name), labels, may_replace)
+            planned[name] = _mart(warehouse, request, marts.get(name), labels, may_replace)
         for mart in in_order(marts | planned, planned):
             if mart.name.lower() in planned or not mart.built:
                 with explained(warehouse, mart.name, quoting=mart.definition.model is None):
@@ -99,7 +99,9 @@ def _check_name(label: str, snapshot: Snapshot) -> None:
             raise UsageError(f"there is already a table {table.label}.", "Give the mart another name.")
 
 
-def _mart(request: Request, before: Mart | None, labels: set[str], may_replace: bool) -> Mart:
+def _mart(
+    warehouse: Warehouse, request: Request, before: Mart | None, labels: set[str], may_replace: bool
+) -> Mart:
     from rtdw_cli.serving.marts.analysis import analyze
 
     definition = replace(request.definition, name=before.name) if before else request.definition
@@ -111,7 +113,12 @@ def _mart(request: Request, before: Mart | None, labels: set[str], may_replace: 
     kept = () if may_replace else mart.targets
     targets = tuple(dict.fromkeys([*kept, *(target.address for target in request.targets)]))
     mart = replace(mart, targets=targets, delivered={k: v for k, v in mart.delivered.items() if k in targets})
-    return mart if definition.model else replace(mart, reading=analyze(definition.sql, labels))
+    if definition.model:
+        return mart
+    reading = analyze(definition.sql, labels)
+    # A mart behind an aggregate must be built first, too.
+    behind = {label for label in tables_read(warehouse, reading.tables) if label.startswith(PREFIX)}
+    return replace(mart, reading=replace(reading, tables=tuple(sorted({*reading.tables, *behind}))))
 
 
 def _try_out(warehouse: Warehouse, snapshot: Snapshot, mart: Mart) -> Table:

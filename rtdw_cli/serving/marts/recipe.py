@@ -32,12 +32,11 @@ class Inputs:
     connection: Connection
     snapshot: Snapshot
     # The `_seq` that the mart is exact at, if it may be brought up to date by `Changes`. None at first, on a
-    # rebuild, and when the definition, an input's columns or key, or a mart that it reads has changed.
+    # rebuild, and when the definition, or an input's columns or key, has changed.
     since: int | None = None
-    previous: str | None = None  # the mart's rows so far, as a relation, even when `since` is None
-    # As `since`, but also set when tables have only changed their columns, or lost history from before it.
-    unbroken_since: int | None = None
+    previous: str | None = None  # the mart's rows so far, as a relation, if `since` is set
     frozen: Mapping[str, Frozen] = field(default_factory=dict)
+    has_new_marts: bool = False  # one that it reads has changed since, of which there is no log
 
     @property
     def seq(self) -> int:

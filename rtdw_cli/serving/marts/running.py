@@ -3,18 +3,18 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 
-from msgspec.structs import replace
-
-from rtdw_cli.errors import Failure, TryAgain, UsageError
+from rtdw_cli.errors import Failure, UsageError
+from rtdw_cli.serving.marts.batch import Batch
 from rtdw_cli.serving.marts.building import Build, Outcome
 from rtdw_cli.serving.marts.definition import KIND, Mart, all_marts, find
 from rtdw_cli.serving.marts.definition_file import Request
+from rtdw_cli.serving.marts.delivering import Courier
 from rtdw_cli.serving.marts.inputs import NotSwept, swept_seq, tables_read
 from rtdw_cli.serving.marts.planning import explained, in_order, marts_read, plan
-from rtdw_cli.serving.marts.recipes import recipe_of
+from rtdw_cli.serving.marts.recipes import Engine, recipe_of
 from rtdw_cli.serving.marts.stored import Stored
 from rtdw_cli.serving.marts.storing import Store, is_worth_merging
-from rtdw_cli.serving.marts.targets import Delivery, Target, parse_target
+from rtdw_cli.serving.marts.targets import Target
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.folder import Warehouse
@@ -23,7 +23,8 @@ Report = Callable[[str, Outcome | Failure], None]
 
 
 class Runner:
-    def __init__(self, warehouse: Warehouse) -> None:
+    def __init__(self, warehouse: Warehouse, engine: Engine | None = None) -> None:
+        self._engine = engine
         self._warehouse = warehouse
         self._catalog = warehouse.catalog
         self._targets: dict[str, Target] = {}  # as `add` was given them, perhaps with passwords
@@ -44,7 +45,14 @@ class Runner:
                         planned[name.lower()].save(self._catalog)
                 report(name, outcome)
 
-            self._run(all_marts(self._catalog) | planned, planned, latest, (), keep_if_waiting)
+            # Facts must not keep the keys of a dimension that is defined anew.
+            redefined = [
+                mart.definition.table
+                for mart in planned.values()
+                if mart.built and mart.built.definition != mart.definition
+            ]
+            readers = [mart.name.lower() for mart in self.reading(redefined) if mart.built]
+            self._run(all_marts(self._catalog) | planned, [*planned, *readers], latest, (), keep_if_waiting)
 
     def run(self, names: Sequence[str], report: Report, latest: bool = False, rebuild: bool = False) -> None:
         """Run the named marts, or all, and those that they read. A failure holds up only what reads it."""
@@ -91,7 +99,8 @@ class Runner:
         ordered = in_order(marts, chosen)
         reached = (mart.built.seq for mart in ordered if mart.built)  # no mart ever goes back in time
         seq = self._catalog.seq if latest else max([swept_seq(self._catalog), *reached])
-        failures: dict[str, Failure] = {}
+        seq = self._engine.seq_for(seq) if self._engine else seq
+        batch, outcomes, failures = Batch(self._warehouse, seq), list[Outcome](), dict[str, Failure]()
         for mart in ordered:
             name = mart.name.lower()
             try:
@@ -100,47 +109,31 @@ class Runner:
                         if isinstance(failures[read], NotSwept):
                             raise NotSwept(f"what {marts[read].name} reads")
                         raise Failure(f"left as it was, because {marts[read].name} failed.")
-                    build = Build(self._warehouse, mart, seq)
-                    report(mart.name, build.run(name in rebuilt))
+                    outcomes.append(
+                        Build(self._warehouse, batch, mart, seq, self._engine).run(name in rebuilt)
+                    )
             except Failure as failure:
                 failures[name] = failure
                 report(mart.name, failure)
-                continue
-            self._finish(build.mart, report)
+        batch.commit()
+        for outcome in outcomes:
+            report(outcome.name, outcome)
+        self._finish(batch.committed, report)
         self._warehouse.collect_garbage()
 
-    def _finish(self, mart: Mart, report: Report) -> None:
+    def _finish(self, marts: Sequence[Mart], report: Report) -> None:
         """Deliver, and only then merge the changes, which the targets may want on their own."""
-        definition = mart.definition
-        with self._warehouse.snapshot(lambda name, _: name == definition.table) as snapshot:
-            merges = is_worth_merging(definition, snapshot.segments[definition.table])
-            if not (merges or mart.targets):
-                return
-            with connect(self._warehouse.scratch / "spill") as connection:
-                stored = Stored(connection, snapshot, definition)
-                for address in mart.targets:
-                    try:
-                        with explained(self._warehouse, f"{mart.name}, to {address}"):
-                            mart = self._deliver(mart, stored, address)
-                    except Failure as failure:
-                        report(mart.name, failure)
-                if merges:
-                    with explained(self._warehouse, mart.name):
-                        Store(self._warehouse, connection).merge(definition, stored.table, stored.rows)
-
-    def _deliver(self, mart: Mart, stored: Stored, address: str) -> Mart:
-        version = stored.table.last_seq
-        is_due = mart.delivered.get(address) != version
-        try:
-            (self._targets.get(address) or parse_target(address)).deliver(Delivery(self._warehouse, stored))
-        except TryAgain:
-            if is_due:  # else it was only to be looked at
-                raise
-        if is_due:
-            mart = replace(mart, delivered=mart.delivered | {address: version})
-            with self._catalog.transaction():
-                mart.save(self._catalog)
-        return mart
+        tables = {mart.definition.table for mart in marts}
+        with (
+            self._warehouse.snapshot(lambda name, _: name in tables) as snapshot,
+            connect(self._warehouse.scratch / "spill") as connection,
+        ):
+            stored = {mart.name: Stored(connection, snapshot, mart.definition) for mart in marts}
+            Courier(self._warehouse, marts, stored, report).deliver(self._targets)
+            for name, each in stored.items():
+                if is_worth_merging(each.definition, snapshot.segments[each.table.name]):
+                    with explained(self._warehouse, name):
+                        Store(self._warehouse, connection).merge(each.definition, each.table, each.rows)
 
     def _locked(self) -> AbstractContextManager[None]:
         """An overlapping run waits here, and then finds little to do."""

@@ -4,13 +4,13 @@ DuckDB writes each file once, as it will stay. Sweeps have nothing to do here, a
 """
 
 import re
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from duckdb import DuckDBPyRelation
 
 from rtdw_cli.errors import UsageError
+from rtdw_cli.faults import fault_point
 from rtdw_cli.serving.marts.definition import OWNER, Definition
 from rtdw_cli.serving.marts.recipe import Changes, Whole
 from rtdw_cli.sql import spelling
@@ -30,7 +30,24 @@ class Draft(NamedTuple):
     """A mart's next state, which the catalog doesn't name yet."""
 
     table: Table
-    written: Written | None  # None if no row has changed
+    written: Written  # a base, or changes over the base that there is
+
+    @property
+    def segment(self) -> Segment:
+        """In its place: at the table's last `_seq`."""
+        seq = self.table.last_seq
+        return self.written.segment._replace(
+            table_id=self.table.id, first_seq=seq, last_seq=seq, seq_shift=seq, ord_shift=2 * seq + 1
+        )
+
+
+def publish(warehouse: Warehouse, draft: Draft) -> None:
+    """Call it in a transaction."""
+    catalog, table = warehouse.catalog, draft.table
+    if draft.segment.kind == BASE:
+        catalog.remove_segments(catalog.segments(table.id))
+    warehouse.publish([draft.written._replace(segment=draft.segment)])
+    catalog.mark_swept(table.id, table.last_seq)
 
 
 def table_for(definition: Definition, result: DuckDBPyRelation, key: Sequence[str]) -> Table:
@@ -74,52 +91,24 @@ class Store:
         rows = f"(FROM ({whole.sql}) AS result({labels}) {definition.order})"
         return Draft(table, self._write(table, BASE, f"SELECT {self._fields(table)} FROM {rows}"))
 
-    def write_changes(self, table: Table, changes: Changes) -> Draft:
+    def write_changes(self, table: Table, changes: Changes) -> Draft | None:
+        """None if no row has changed."""
         select = f"SELECT {self._fields(table)}, false AS _deleted FROM ({changes.upserts})"
         if changes.deletes:
             fields = self._fields(table, only=table.key_columns)
             select += f" UNION ALL SELECT {fields}, true FROM ({changes.deletes})"
         written = self._write(table, DELTA, select)
         if not written.segment.rows:
-            return Draft(table, None)
+            return None
         # Readers ask only whether a bag's log has deletes, so an upper bound will do.
         return Draft(table, written._replace(segment=written.segment._replace(deletes=written.segment.rows)))
-
-    def commit(self, table: Table, written: Written, seq: int, also: Callable[[int], None]) -> None:
-        """Swap the rows in, as computed at `seq`. `also` gets the commit's own `_seq`, in its transaction."""
-        catalog, now = self._catalog, time.time_ns() // 1000
-        with catalog.transaction():
-            version = catalog.seq + 1
-            before = catalog.table(table.name) or Table(table.name)
-            table = table._replace(
-                id=before.id,
-                last_seq=version,
-                last_ts=now,
-                horizon=version,
-                horizon_ts=now,
-                computed_at=seq,
-                changes=before.changes + written.segment.rows,
-            )
-            self._publish(table._replace(id=catalog.save_table(table)), written)
-            also(version)
-            catalog.advance(1)
 
     def merge(self, definition: Definition, table: Table, rows: str) -> None:
         """Make one base of the base and its changes. No row changes, so this takes no `_seq`."""
         select = f"SELECT {self._fields(table)} FROM (FROM {rows} {definition.order})"
         written = self._write(table, BASE, select)
         with self._catalog.transaction():
-            self._publish(table, written)
-
-    def _publish(self, table: Table, written: Written) -> None:
-        seq = table.last_seq
-        if written.segment.kind == BASE:
-            self._catalog.remove_segments(self._catalog.segments(table.id))
-        placed = written.segment._replace(
-            table_id=table.id, first_seq=seq, last_seq=seq, seq_shift=seq, ord_shift=2 * seq + 1
-        )
-        self._warehouse.publish([written._replace(segment=placed)])
-        self._catalog.mark_swept(table.id, seq)
+            publish(self._warehouse, Draft(table, written))
 
     def _fields(self, table: Table, only: Sequence[StoredColumn] | None = None) -> str:
         """A result's columns as a file holds them."""
@@ -134,6 +123,7 @@ class Store:
     def _write(self, table: Table, kind: str, select: str) -> Written:
         path = self._warehouse.new_file()
         copy = f"COPY ({select}) TO {literal(str(path))} (FORMAT parquet, PARQUET_VERSION v2)"
+        fault_point("write", path)
         self._connection.execute(copy).fetchall()  # which gives no count if there is a PIVOT
         [(count,)] = self._connection.execute(f"SELECT count(*) FROM {read_parquet([path])}").fetchall()
         segment = Segment(0, 0, kind, _layout(table)[0], count, deletes=0, first_seq=0, last_seq=0)

@@ -7,7 +7,6 @@ from rtdw_cli.serving.marts.models.dimension import Dimension
 from rtdw_cli.serving.marts.models.facts import Facts
 from rtdw_cli.serving.marts.models.frozen import SideBySide
 from rtdw_cli.serving.marts.models.model import Model
-from rtdw_cli.serving.marts.models.remembering import Remembering
 from rtdw_cli.serving.marts.models.states import States
 from rtdw_cli.serving.marts.models.vault import Hub, Link, Satellite
 from rtdw_cli.serving.marts.models.vault_plan import VAULT, VaultPlan
@@ -31,8 +30,7 @@ def recipe_for(definition: Definition) -> Recipe:
         raise UsageError(
             f"there is no model {definition.model}.", f"The models: {', '.join([*_MODELS, VAULT])}"
         )
-    model = _MODELS[definition.model](definition)
-    return model if isinstance(model, Facts) else Remembering(model)  # facts are of the present
+    return _MODELS[definition.model](definition)
 
 
 def expand(definition: Definition, snapshot: Snapshot) -> list[Definition]:

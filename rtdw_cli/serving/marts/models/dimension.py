@@ -3,7 +3,6 @@
 from rtdw_cli.errors import UsageError
 from rtdw_cli.serving.marts.models.history import History
 from rtdw_cli.serving.marts.models.model import Layout, Model, aliases, select, unlisted
-from rtdw_cli.serving.marts.models.surrogates import with_earlier_keys
 from rtdw_cli.serving.marts.recipe import Changes, Inputs, Whole
 from rtdw_cli.sql.quoting import identifier
 from rtdw_cli.warehouse.records import Table
@@ -13,6 +12,7 @@ _MARKS = (*_SPAN, "is_current", "is_deleted")
 
 
 def surrogate_of(name: str) -> str:
+    """The column's name. Its value is the `_ord` of the change that began the row, the same in any build."""
     return f"{name}_key"
 
 
@@ -51,9 +51,6 @@ class _Build:
         events = history.lasting(history.events(self.columns, since or 0))
         befores = [f"if(false, {name}, NULL) AS {name}_before" for name in self.befores]
         if since is None:
-            events = with_earlier_keys(
-                self.inputs, history, events, self.layout, self.surrogate, self.type2, _SPAN
-            )
             return Whole(self._rows(f"({select('*', befores)} FROM {events})"), (self.surrogate,))
         new, old = history.touched(events, self.layout)
         both = f"({self._as_events(old)} UNION ALL BY NAME FROM {new})"

@@ -7,7 +7,7 @@ from rtdw_cli.errors import UsageError
 from rtdw_cli.serving.marts.definition import PREFIX, Definition
 from rtdw_cli.serving.marts.models.dimension import read_dimension, surrogate_of
 from rtdw_cli.serving.marts.models.history import History
-from rtdw_cli.serving.marts.models.model import Layout, Model, named_columns, select, split, unlisted
+from rtdw_cli.serving.marts.models.model import Layout, Model, aliases, named_columns, select, split, unlisted
 from rtdw_cli.serving.marts.recipe import Changes, Inputs, Whole
 from rtdw_cli.sql.quoting import identifier
 from rtdw_cli.stream import types
@@ -55,25 +55,39 @@ class Facts(Model):
             surrogate_of(join.dimension if dimensions.count(join.dimension.lower()) == 1 else first.label)
             for join, (first, *_) in zip(self._joins, references, strict=True)
         )
-        layout, keys, joins = Layout(names, columns), [], ""
+        layout, keys, joins = Layout(names, columns), {}, ""
         for number, (join, referring, name) in enumerate(zip(self._joins, references, names, strict=True)):
             match = f"dimension{number}"
-            keys.append(f"if({match}._until <= fact.{time.alias}, NULL, {match}._key) AS {identifier(name)}")
+            keys[identifier(name)] = f"if({match}._until <= fact.{time.alias}, NULL, {match}._key)"
             joins += _join(inputs, join.dimension, match, referring, time)
-        fields = select(layout.shown(columns, "fact."), keys)
+        found = [f"{value} AS {name}" for name, value in keys.items()]
 
         if inputs.since is None or not table.key_columns or table.is_derived:
             present = select(f"{identifier(column.label)} AS {column.alias}" for column in columns)
             rows = f"({present} FROM main.{identifier(table.label)})"
+            fields = select(layout.shown(columns, "fact."), found)
             return Whole(f"{fields} FROM {rows} AS fact {joins}", tuple(layout.names(table.key_columns)))
+
+        # The facts that have changed, and those whose keys have. Finding the latter reads few columns.
         history = History(inputs, self.source)
         events = history.events([column for column in columns if column not in history.key], inputs.since)
+        held = {f"_held{place}": name for place, name in enumerate(keys)}
+        fields = select(aliases(columns), (f"NULL::BIGINT AS {each}" for each in held), "true AS _is_new")
+        facts = f'{fields} FROM "last events" WHERE NOT _gone'
+        if inputs.has_new_marts:
+            earlier = f"{select(layout.aliased(columns), held.values(), 'false')} FROM {inputs.previous}"
+            facts += f' UNION ALL FROM ({earlier}) ANTI JOIN "last events" USING ({history.keys})'
+        moved = " OR ".join(f"{each} IS DISTINCT FROM {keys[name]}" for each, name in held.items())
+        rekeyed = select(history.keys, (f"{keys[name]} AS {each}" for each, name in held.items()))
         inputs.connection.execute(f"""
             CREATE OR REPLACE TEMP TABLE "last events" AS
-            FROM {events} QUALIFY lead(_ord) OVER {history.in_order} IS NULL
+            FROM {events} QUALIFY lead(_ord) OVER {history.in_order} IS NULL;
+            CREATE OR REPLACE TEMP TABLE "new keys" AS
+            {rekeyed} FROM ({facts}) AS fact {joins} WHERE _is_new OR {moved}
         """)
+        fields = select(layout.shown(columns), (f"new.{each} AS {name}" for each, name in held.items()))
         return Changes(
-            f'{fields} FROM (FROM "last events" WHERE NOT _gone) AS fact {joins}',
+            f'{fields} FROM ({facts}) JOIN "new keys" AS new USING ({history.keys})',
             f'{select(layout.shown(history.key))} FROM "last events" WHERE _gone',
         )
 

@@ -2,7 +2,7 @@
 
 An event has users' columns under their aliases, `_seq`, `_ord`, `_ts` and `_gone`. A model runs on the whole
 history at first. Later, the same SQL runs on the new events, after others made from the model's own rows for
-the same keys. So a run reads no old history, and the model keeps what retention has since trimmed.
+the same keys. So a run reads no old history. A rebuild does, which is why retention spares it.
 """
 
 from collections.abc import Sequence

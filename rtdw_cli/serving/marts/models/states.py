@@ -3,12 +3,10 @@
 from rtdw_cli.serving.marts.models.dimension import surrogate_of
 from rtdw_cli.serving.marts.models.history import History
 from rtdw_cli.serving.marts.models.model import Layout, Model, select
-from rtdw_cli.serving.marts.models.surrogates import with_earlier_keys
 from rtdw_cli.serving.marts.recipe import Changes, Inputs, Whole
 from rtdw_cli.sql.quoting import identifier
 
-_SPAN = ("entered_at", "left_at")
-_MARKS = (*_SPAN, "seconds", "is_current", "is_deleted")
+_MARKS = ("entered_at", "left_at", "seconds", "is_current", "is_deleted")
 
 
 class States(Model):
@@ -41,7 +39,6 @@ class States(Model):
         # Every state counts, however brief. But a delete and an insert at once are an update.
         events = history.lasting(history.events([*state, *known], inputs.since or 0), also="NOT _gone")
         if inputs.since is None:
-            events = with_earlier_keys(inputs, history, events, layout, surrogate, state, _SPAN)
             return Whole(stays(events), (surrogate,))
         new, old = history.touched(events, layout)
         key = [*layout.aliased(history.key), f"{identifier(surrogate)} AS _ord"]

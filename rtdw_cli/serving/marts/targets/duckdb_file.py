@@ -6,7 +6,7 @@ place: readers are never in the way, and never locked out.
 
 import fcntl
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ import duckdb
 
 from rtdw_cli import durable
 from rtdw_cli.errors import TryAgain
+from rtdw_cli.faults import fault_point
 from rtdw_cli.serving.marts.targets.target import LEDGER, Delivery, Mark, check_ours, check_outside, listed
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.sql.quoting import identifier, literal
@@ -35,11 +36,12 @@ class DuckDBFile:
     def check(self, name: str, warehouse: Warehouse) -> None:
         check_outside(self.path, warehouse)
         with connect(warehouse.scratch / "spill") as connection:
-            self._look(connection, name, warehouse)
+            self._look(connection, [name], warehouse)
 
-    def deliver(self, delivery: Delivery) -> None:
-        connection = delivery.mart.connection
-        if self._look(connection, delivery.name, delivery.warehouse) == delivery.mark:
+    def deliver(self, deliveries: Sequence[Delivery]) -> None:
+        connection, warehouse = deliveries[0].mart.connection, deliveries[0].warehouse
+        names = [each.name for each in deliveries]
+        if self._look(connection, names, warehouse) == [each.mark for each in deliveries]:
             return
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with locks.exclusive(self.path.parent), ExitStack() as stack:
@@ -59,17 +61,35 @@ class DuckDBFile:
                     shutil.copyfileobj(original, copy)
                 durable.copy_access(self.path, draft)
             with self._attached(connection, draft):
-                _write(delivery, self._held(connection, delivery.name, delivery.warehouse))
+                marks = [self._held(connection, name, warehouse) for name in names]
+                for delivery, held in zip(deliveries, marks, strict=True):
+                    if held != delivery.mark:
+                        _write(delivery, held)
+                fault_point("write", draft)
+                connection.execute("CHECKPOINT target")
+            if any(map(Delivery.must_wipe, deliveries, marks)):
+                self._wipe_free_blocks(connection, draft)
+
+    def _wipe_free_blocks(self, connection: Connection, draft: Path) -> None:
+        """Only a new file has none."""
+        with durable.replacing(draft) as fresh, self._attached(connection, draft, ", READ_ONLY"):
+            _log_of(fresh).unlink(missing_ok=True)
+            connection.execute(f"ATTACH {literal(str(fresh))} AS fresh (TYPE duckdb)")
+            try:
+                durable.copy_access(draft, fresh)
+                connection.execute("COPY FROM DATABASE target TO fresh; CHECKPOINT fresh")
+            finally:
+                connection.execute("DETACH fresh")
 
     @property
     def _exists(self) -> bool:
         return self.path.exists() and self.path.stat().st_size > 0
 
-    def _look(self, connection: Connection, name: str, warehouse: Warehouse) -> Mark | None:
+    def _look(self, connection: Connection, names: Sequence[str], warehouse: Warehouse) -> list[Mark | None]:
         if not self._exists:
-            return None
+            return []
         with self._attached(connection, self.path, ", READ_ONLY"):
-            return self._held(connection, name, warehouse)
+            return [self._held(connection, name, warehouse) for name in names]
 
     def _held(self, connection: Connection, name: str, warehouse: Warehouse) -> Mark | None:
         comments = dict(
@@ -125,8 +145,7 @@ def _write(delivery: Delivery, held: Mark | None) -> None:
         COMMENT ON TABLE {table} IS '{_COMMENT}';
         CREATE TABLE IF NOT EXISTS target.{LEDGER} (name TEXT, seq BIGINT, version BIGINT, stamp TEXT);
         DELETE FROM target.{LEDGER} WHERE name = {name};
-        INSERT INTO target.{LEDGER} VALUES ({name}, {seq}, {version}, {literal(stamp)});
-        CHECKPOINT target
+        INSERT INTO target.{LEDGER} VALUES ({name}, {seq}, {version}, {literal(stamp)})
     """).fetchall()
 
 

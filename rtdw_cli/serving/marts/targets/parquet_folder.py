@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rtdw_cli import durable
 from rtdw_cli.errors import Failure
+from rtdw_cli.faults import fault_point
 from rtdw_cli.serving.marts.stored import Stored
 from rtdw_cli.serving.marts.targets.target import Delivery, Mark, check_ours, check_outside, listed
 from rtdw_cli.sql.output import for_parquet
@@ -17,6 +19,8 @@ from rtdw_cli.warehouse.folder import Warehouse
 
 _MARK = "_rtdw_mart.json"  # readers of Parquet pass over a name that begins with an underscore
 _ONLY_FILE = "data.parquet"
+_FILE_ROW_GROUPS = 2  # of 122,880 rows, in each file of a keyed mart that has no order
+_SMALL_BYTES = 256 << 10  # such a file is written again with any change, so that they don't pile up
 _UNFINISHED = "draft"  # the suffix of files so far, lest a search of the whole target find a killed run's
 
 
@@ -34,7 +38,11 @@ class ParquetFolder:
             raise Failure(f"{self.path} is a file, not a folder.", "For a database, write sqlite:FILE.")
         self._held(name, warehouse)
 
-    def deliver(self, delivery: Delivery) -> None:
+    def deliver(self, deliveries: Sequence[Delivery]) -> None:
+        for delivery in deliveries:
+            self._deliver(delivery)
+
+    def _deliver(self, delivery: Delivery) -> None:
         folder, draft = self.path / delivery.name, self.path / f".{delivery.name}.rtdw-draft"
         self.path.mkdir(parents=True, exist_ok=True)
         with locks.exclusive(self.path):
@@ -46,9 +54,11 @@ class ParquetFolder:
             draft.mkdir()
             try:
                 _fill(draft, delivery.mart, folder, files, delivery.since(held) if is_whole else None)
-                finished = [file.rename(file.with_suffix(".parquet")) for file in _files_in(draft)]
-                names = sorted(str(file.relative_to(draft)) for file in finished)
-                (draft / _MARK).write_text(json.dumps(delivery.mark._asdict() | {"files": names}) + "\n")
+                for file in _files_in(draft):
+                    durable.rename(file, file.with_suffix(".parquet"))
+                names = sorted(str(file.relative_to(draft)) for file in _files_in(draft))
+                mark = json.dumps(delivery.mark._asdict() | {"files": names})
+                durable.write(draft / _MARK, f"{mark}\n".encode())
                 for path in [*draft.rglob("*"), draft]:
                     durable.sync(path)
                 if folder.exists():
@@ -84,30 +94,56 @@ def _files_in(folder: Path) -> list[Path]:
 
 def _fill(draft: Path, mart: Stored, folder: Path, files: list[Path], since: int | None) -> None:
     partition = {name.lower() for name in mart.definition.partition}
-    if not partition:
-        _copy(mart, mart.rows_in_order, draft / f"data.{_UNFINISHED}")
-        return
-    if since is None or partition & {name.lower() for name in mart.key} or folder / _ONLY_FILE in files:
-        _copy_partitions(mart, mart.rows_in_order, draft)
-    else:
-        _update_partitions(draft, mart, folder, files, since)
-    if not _files_in(draft):  # readers would still like the columns
-        _copy(mart, mart.rows, draft / f"data.{_UNFINISHED}")
+    if partition:
+        if since is None or partition & {name.lower() for name in mart.key} or folder / _ONLY_FILE in files:
+            _copy_partitions(mart, mart.rows_in_order, draft)
+        else:
+            _update_partitions(draft, mart, folder, files, since)
+    elif mart.key and not mart.definition.sort:
+        _update_pieces(draft, mart, folder, files, since)
+    if not _files_in(draft):  # even with no rows, readers would like the columns
+        _copy(mart, _spelled(mart, mart.rows_in_order), draft / f"data.{_UNFINISHED}")
+
+
+def _update_pieces(draft: Path, mart: Stored, folder: Path, files: list[Path], since: int | None) -> None:
+    """Write again the files that have changed keys, and link the others."""
+    rows = _spelled(mart, mart.rows)
+    if since is not None and len(files) > 1:
+        stale = _touched(mart, files, since) | {file for file in files if file.stat().st_size < _SMALL_BYTES}
+        _link([file for file in files if file not in stale], folder, draft)
+        rows = _spelled(mart, mart.upserts(since))
+        if stale:
+            touched = f"{_spelled(mart, mart.touched_keys(since), mart.key)} USING ({listed(mart.key)})"
+            rows = f"(FROM {read_parquet(sorted(stale))} ANTI JOIN {touched} UNION ALL FROM {rows})"
+    _copy(mart, rows, draft, f", ROW_GROUPS_PER_FILE {_FILE_ROW_GROUPS}, {_file_names(mart)}")
+    if len(written := _files_in(draft)) == 1:
+        durable.rename(written[0], draft / f"data.{_UNFINISHED}")
+
+
+def _touched(mart: Stored, files: list[Path], since: int) -> set[Path]:
+    """The files with rows that have changed or gone."""
+    key = listed(mart.key)
+    touched = _spelled(mart, mart.touched_keys(since), mart.key)
+    keys = f"(SELECT {key}, file_index AS rtdw_file FROM {read_parquet(files)})"
+    query = f"SELECT DISTINCT rtdw_file FROM {keys} SEMI JOIN {touched} USING ({key})"
+    return {files[index] for (index,) in mart.connection.execute(query).fetchall()}
+
+
+def _link(files: Sequence[Path], folder: Path, draft: Path) -> None:
+    for file in files:
+        link = draft / file.relative_to(folder).with_suffix(f".{_UNFINISHED}")
+        link.parent.mkdir(parents=True, exist_ok=True)
+        durable.link(file, link)
 
 
 def _update_partitions(draft: Path, mart: Stored, folder: Path, files: list[Path], since: int) -> None:
     """Write the partitions that rows have left or entered, and link the files of the others."""
     key, partition = listed(mart.key), mart.definition.partition
-    touched = f"(SELECT {_fields(mart, mart.key)} FROM {mart.touched_keys(since)})"
-    keys = f"(SELECT {key}, file_index AS rtdw_file FROM {read_parquet(files)})"
-    found = mart.connection.execute(
-        f"SELECT DISTINCT rtdw_file FROM {keys} SEMI JOIN {touched} USING ({key})"
-    )
-    left = {files[index].parent for (index,) in found.fetchall()}
+    left = {file.parent for file in _touched(mart, files, since)}
     changed = f"SELECT {listed(partition)} FROM {mart.upserts(since)}"
     if left:
         stayed = read_parquet(file for file in files if file.parent in left)
-        present = f"(SELECT {_fields(mart, list(mart.columns))} FROM {mart.rows})"
+        present = _spelled(mart, mart.rows)
         changed += f" UNION SELECT {listed(partition)} FROM {present} SEMI JOIN {stayed} USING ({key})"
     same = " AND ".join(
         f"mart.{name} IS NOT DISTINCT FROM changed.{name}" for name in map(identifier, partition)
@@ -115,28 +151,31 @@ def _update_partitions(draft: Path, mart: Stored, folder: Path, files: list[Path
     rows = f"(FROM {mart.rows} AS mart SEMI JOIN ({changed}) AS changed ON {same})"
     _copy_partitions(mart, f"(FROM {rows} {mart.definition.order})" if mart.definition.sort else rows, draft)
     written = {folder / file.parent.relative_to(draft) for file in _files_in(draft)}
-    for file in files:
-        if file.parent not in left | written:
-            link = draft / file.relative_to(folder).with_suffix(f".{_UNFINISHED}")
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.hardlink_to(file)
+    _link([file for file in files if file.parent not in left | written], folder, draft)
+
+
+def _file_names(mart: Stored) -> str:
+    """With new names, a reader that listed the files before the swap fails, and doesn't mix two versions."""
+    return f"FILENAME_PATTERN 'data_{mart.table.last_seq}_{{i}}', FILE_EXTENSION '{_UNFINISHED}'"
 
 
 def _copy_partitions(mart: Stored, rows: str, draft: Path) -> None:
-    # With new names, a reader that listed the files before the swap fails, and doesn't mix two versions.
-    names = f"FILENAME_PATTERN 'data_{mart.table.last_seq}_{{i}}', FILE_EXTENSION '{_UNFINISHED}'"
     if mart.definition.sort:  # threads would each write their own share of a partition
         mart.connection.execute("SET threads = 1")
-    _copy(mart, rows, draft, f", PARTITION_BY ({listed(mart.definition.partition)}), {names}")
+    options = f", PARTITION_BY ({listed(mart.definition.partition)}), {_file_names(mart)}"
+    _copy(mart, _spelled(mart, rows), draft, options)
     mart.connection.execute("RESET threads")
 
 
 def _copy(mart: Stored, rows: str, path: Path, options: str = "") -> None:
-    select = f"SELECT {_fields(mart, list(mart.columns))} FROM {rows}"
-    mart.connection.execute(f"COPY ({select}) TO {literal(str(path))} (FORMAT parquet{options})").fetchall()
+    fault_point("write", path)
+    mart.connection.execute(f"COPY {rows} TO {literal(str(path))} (FORMAT parquet{options})").fetchall()
 
 
-def _fields(mart: Stored, names: list[str]) -> str:
-    return ", ".join(
-        f"{for_parquet(identifier(name), mart.columns[name])} AS {identifier(name)}" for name in names
+def _spelled(mart: Stored, rows: str, names: Sequence[str] = ()) -> str:
+    """These columns, or all, as a file holds them."""
+    fields = (
+        f"{for_parquet(identifier(name), mart.columns[name])} AS {identifier(name)}"
+        for name in names or mart.columns
     )
+    return f"(SELECT {', '.join(fields)} FROM {rows})"

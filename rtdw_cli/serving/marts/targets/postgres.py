@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote
 from duckdb.sqltypes import DuckDBPyType
 
 from rtdw_cli.errors import Failure, UsageError
+from rtdw_cli.faults import fault_point
 from rtdw_cli.serving.marts.targets.target import LEDGER, Delivery, Mark, check_ours, listed
 from rtdw_cli.sources.postgres.server import Connection, Server, explained, value
 from rtdw_cli.sql import spelling
@@ -58,21 +59,26 @@ class PostgresSchema:
         with self._connected() as db:
             self._held(db, name, warehouse)
 
-    def deliver(self, delivery: Delivery) -> None:
-        ledger, table = self._table(LEDGER), self._table(delivery.name.lower())
+    def deliver(self, deliveries: Sequence[Delivery]) -> None:
         with self._connected() as db, db.transaction():
-            db.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [ledger])
+            db.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [self._table(LEDGER)])
             db.execute("SET LOCAL lock_timeout = '30s'")  # readers queue behind an ALTER TABLE that waits
-            held = self._held(db, delivery.name, delivery.warehouse)
-            if held == delivery.mark:
-                return
-            self._create_ledger(db)
-            if held is None:
-                db.execute(f"CREATE TABLE {table} ()")
-            _write(db, table, delivery, delivery.since(held))
-            name, (seq, version, stamp) = literal(delivery.name.lower()), delivery.mark
-            db.execute(f"DELETE FROM {ledger} WHERE name = {name}")
-            db.execute(f"INSERT INTO {ledger} VALUES ({name}, {seq}, {version}, '{stamp}', {literal(table)})")
+            for delivery in deliveries:
+                self._deliver(db, delivery)
+            fault_point("commit")
+
+    def _deliver(self, db: Connection, delivery: Delivery) -> None:
+        ledger, table = self._table(LEDGER), self._table(delivery.name.lower())
+        held = self._held(db, delivery.name, delivery.warehouse)
+        if held == delivery.mark:
+            return
+        self._create_ledger(db)
+        if held is None:
+            db.execute(f"CREATE TABLE {table} ()")
+        _write(db, table, delivery, delivery.since(held))
+        name, (seq, version, stamp) = literal(delivery.name.lower()), delivery.mark
+        db.execute(f"DELETE FROM {ledger} WHERE name = {name}")
+        db.execute(f"INSERT INTO {ledger} VALUES ({name}, {seq}, {version}, '{stamp}', {literal(table)})")
 
     def _create_ledger(self, db: Connection) -> None:
         """IF NOT EXISTS would need the right to create them, even where they exist."""
@@ -123,9 +129,10 @@ def _write(db: Connection, table: str, delivery: Delivery, since: int | None) ->
         db.execute(f"ANALYZE {table}")
         return
     key = listed(mart.key)
-    db.execute(f"CREATE TEMP TABLE touched ON COMMIT DROP AS SELECT {key} FROM {table} LIMIT 0")
+    db.execute(f"CREATE TEMP TABLE touched AS SELECT {key} FROM {table} LIMIT 0")
     _copy(db, "pg_temp.touched", delivery, mart.key, mart.touched_keys(since))
     db.execute(f"ANALYZE pg_temp.touched; DELETE FROM {table} WHERE ({key}) IN (TABLE pg_temp.touched)")
+    db.execute("DROP TABLE pg_temp.touched")
     _copy(db, table, delivery, list(mart.columns), mart.upserts(since))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from duckdb.sqltypes import DuckDBPyType
 
 from rtdw_cli.errors import Failure, TryAgain
+from rtdw_cli.faults import fault_point
 from rtdw_cli.serving.marts.stored import Stored
 from rtdw_cli.serving.marts.targets.target import LEDGER, Delivery, Mark, check_ours, check_outside, listed
 from rtdw_cli.sql import spelling
@@ -18,6 +19,7 @@ from rtdw_cli.warehouse.folder import Warehouse
 _COMMENT = "/* Made by rtdw-mart */"  # which tells our table from a later one of its name
 _BUSY_SECONDS = 10
 _BATCH_ROWS = 10_000
+_CACHE_KB = 256_000  # for the key's index, whose pages are touched in no order
 _EXACT_DIGITS = 15  # of a double, which is all that SQLite has for fractions
 _WIDE_INTEGERS = ("ubigint", "hugeint", "uhugeint", "bignum")
 _DECLARED = {
@@ -45,22 +47,31 @@ class SQLiteFile:
             with self._opened() as db:
                 self._held(db, name, warehouse)
 
-    def deliver(self, delivery: Delivery) -> None:
+    def deliver(self, deliveries: Sequence[Delivery]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         is_new = not self.path.exists()
         with self._opened() as db:
             if is_new:
                 db.execute("PRAGMA journal_mode = WAL")  # in which readers and a refresh never wait
-            if self._held(db, delivery.name, delivery.warehouse) == delivery.mark:
+            due = [each for each in deliveries if self._held(db, each.name, each.warehouse) != each.mark]
+            if not due:
                 return
-            db.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON; BEGIN IMMEDIATE")
-            _write(db, delivery, self._held(db, delivery.name, delivery.warehouse))
-            db.execute(
-                f"CREATE TABLE IF NOT EXISTS {LEDGER}"
-                " (name TEXT PRIMARY KEY, seq INTEGER, version INTEGER, stamp TEXT)"
-            )
-            db.execute(f"REPLACE INTO {LEDGER} VALUES (?, ?, ?, ?)", [delivery.name.lower(), *delivery.mark])
+            db.executescript(f"""
+                PRAGMA synchronous = FULL; PRAGMA secure_delete = ON; PRAGMA cache_size = -{_CACHE_KB};
+                BEGIN IMMEDIATE;
+                CREATE TABLE IF NOT EXISTS {LEDGER}
+                    (name TEXT PRIMARY KEY, seq INTEGER, version INTEGER, stamp TEXT)
+            """)
+            marks = [self._held(db, each.name, each.warehouse) for each in due]
+            for each, held in zip(due, marks, strict=True):
+                _write(db, each, held)
+                db.execute(f"REPLACE INTO {LEDGER} VALUES (?, ?, ?, ?)", [each.name.lower(), *each.mark])
+            fault_point("commit", self.path)
             db.execute("COMMIT")
+            if any(map(Delivery.must_wipe, due, marks)):
+                db.execute(
+                    "PRAGMA wal_checkpoint(TRUNCATE)"
+                )  # closing does so only if no one else has it open
 
     def _held(self, db: sqlite3.Connection, name: str, warehouse: Warehouse) -> Mark | None:
         made = dict(db.execute("SELECT lower(name), sql FROM sqlite_master WHERE type != 'trigger'"))
@@ -75,7 +86,7 @@ class SQLiteFile:
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
         try:
-            with closing(sqlite3.connect(self.path, _BUSY_SECONDS, isolation_level=None)) as db:
+            with closing(sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None)) as db:
                 yield db
         except sqlite3.Error as error:
             if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):

@@ -1,6 +1,6 @@
 """What all targets have in common."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -25,6 +25,7 @@ class Mark(NamedTuple):
 class Delivery:
     warehouse: Warehouse
     mart: Stored
+    rebuilt: int  # as in `Built`
 
     @property
     def name(self) -> str:
@@ -37,8 +38,15 @@ class Delivery:
 
     def since(self, held: Mark | None) -> int | None:
         """The version of a copy, if changes alone can bring it up to date. After a restore, they can't."""
-        is_ours = held and held.stamp == self.warehouse.catalog.stamp(held.version)
-        return held.version if held and is_ours and self.mart.has_changes_since(held.version) else None
+        if held is None or self.must_wipe(held) or not self.mart.has_changes_since(held.version):
+            return None
+        return held.version
+
+    def must_wipe(self, held: Mark | None) -> bool:
+        """Whether a copy may have erased rows, whose bytes should not outlast it."""
+        if held is None:
+            return False
+        return held.version < self.rebuilt or held.stamp != self.warehouse.catalog.stamp(held.version)
 
 
 class Target(Protocol):
@@ -49,8 +57,8 @@ class Target(Protocol):
     def check(self, name: str, warehouse: Warehouse) -> None:
         """Refuse, changing nothing, if a mart of this name can't go there."""
 
-    def deliver(self, delivery: Delivery) -> None:
-        """Bring the copy up to date, unless it is so."""
+    def deliver(self, deliveries: Sequence[Delivery]) -> None:
+        """Bring up to date the copies that are not: in a database all at once, and else in this order."""
 
 
 def check_ours(what: str, held: Mark | None, warehouse: Warehouse) -> Mark:
