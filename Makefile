@@ -4,16 +4,19 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 PATHWAY ?= .venv-pathway
 SPARK ?= .venv-spark
+PG ?= 18
+POSTGRES ?= .venv-postgres-$(PG)
 SCALE ?= 1
 RUNS ?= 3
 
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+POSTGRES_TESTS = tests/postgres $(shell grep -lE 'tests\.postgres|postgres_server' tests/test_*.py)
 
-.PHONY: help install spark demo demo-live test lint format man bench clean
+.PHONY: help install spark demo demo-live test test-postgres lint format man bench clean
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
 
 install: $(VENV)/.installed ## Build .venv, with the commands in .venv/bin
 
@@ -27,6 +30,9 @@ demo-live: install ## Watch the shop take orders on the live screen, until Ctrl-
 
 test: install ## Run the tests; ARGS='-k sweep' goes to pytest
 	$(BIN)/python -m pytest -ra $(ARGS)
+
+test-postgres: install $(POSTGRES)/bin/postgres ## Run the tests that use PostgreSQL on conda-forge's; PG=14
+	RTDW_TEST_PG_BIN="$(abspath $(POSTGRES))/bin" $(BIN)/python -m pytest -ra $(POSTGRES_TESTS) $(ARGS)
 
 lint: install ## Check style, types, layers and that the man pages are fresh
 	$(BIN)/ruff check
@@ -45,13 +51,16 @@ bench: install $(PEERS)/.installed $(PATHWAY)/.installed ## Time rtdw beside its
 	@RTDW_PEERS="$(abspath $(PEERS))" RTDW_PATHWAY="$(abspath $(PATHWAY))" $(BIN)/python -m benchmarks --only '$(ONLY)' --scale $(SCALE) --runs $(RUNS)
 
 clean: ## Remove the environments, and what the demo and builds left
-	rm -rf .venv .venv-mysql .venv-peers .venv-pathway .venv-minio .venv-spark build dist
+	rm -rf .venv .venv-postgres-* .venv-mysql .venv-peers .venv-pathway .venv-minio .venv-spark build dist
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rtdw needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python $(INSTALL) --editable '.[dev]'
 	@touch $@
+
+$(POSTGRES)/bin/postgres:
+	micromamba create --quiet --yes --prefix "$(abspath $(POSTGRES))" --channel conda-forge postgresql=$(PG)
 
 # Apart from .venv, because the peers bring pandas, which pyarrow would import at every start.
 $(PEERS)/.installed: benchmarks/peers/requirements.txt constraints.txt
