@@ -145,6 +145,8 @@ def _explain(error: Exception) -> int:
             "the disk is full; nothing that was committed is lost.",
             "Free some space and run the same command again.",
         )
+    elif isinstance(error, MemoryError):
+        say("there is not enough memory; nothing that was committed is lost.")
     elif isinstance(error, OSError):
         say(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
     elif odd := [word for word in sys.argv[1:] if re.search("[\udc80-\udcff]", word)]:

@@ -50,12 +50,12 @@ def as_json(value: str, type_: DuckDBPyType, depth: int = 0) -> str:
         spelled = f"replace(replace({value}::VARCHAR, chr(10), ' '), chr(13), ' ')"
     elif type_.id in ("list", "array"):
         items = f"list_transform({value}, lambda {item}: {as_json(item, children[0][1], depth + 1)})"
-        spelled = f"'[' || array_to_string({items}, ',') || ']'"
+        spelled = _listed(value, items, "[]")
     elif type_.id == "map":
         name = as_text(f"{item}.key", children[0][1])
         member = f"to_json({name}) || ':' || {as_json(f'{item}.value', children[1][1], depth + 1)}"
         items = f"list_transform(map_entries({value}), lambda {item}: {member})"
-        spelled = f"'{{' || array_to_string({items}, ',') || '}}'"
+        spelled = _listed(value, items, "{}")
     elif type_.id in ("struct", "tuple"):
         members = [
             (name or str(place), as_json(f"struct_extract_at({value}, {place})", child, depth + 1))
@@ -71,6 +71,12 @@ def as_json(value: str, type_: DuckDBPyType, depth: int = 0) -> str:
     else:
         spelled = f"to_json({as_text(value, type_)})::VARCHAR"
     return f"coalesce({spelled}, 'null')"
+
+
+def _listed(value: str, items: str, brackets: str) -> str:
+    """Not by array_to_string: that macro repeats its argument, so its cost multiplies with each level."""
+    joined = f"list_aggr({items}, 'string_agg', ',')"
+    return f"CASE WHEN {value} IS NOT NULL THEN concat('{brackets[0]}', {joined}, '{brackets[1]}') END"
 
 
 def json_object(members: list[tuple[str, str]]) -> str:

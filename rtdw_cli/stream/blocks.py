@@ -10,6 +10,7 @@ import re
 import select
 import stat
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ import pyarrow as pa
 
 from rtdw_cli.errors import BadData, Failure
 from rtdw_cli.progress import Report, unreported
-from rtdw_cli.stream.formats import original_path
+from rtdw_cli.stream.formats import original_path, refuse_all_but_lines
 from rtdw_cli.stream.memory import reuse_buffers
 
 BLOCK_BYTES = 4 << 20
@@ -116,7 +117,10 @@ class Input:
 
     def blocks(self) -> Iterator[bytes]:
         """Each block ends with a line end, but for the last if the input doesn't."""
-        lines = whole_records(self.chunks(), self.name, lambda data: data.rfind(b"\n") + 1)
+        chunks = self.chunks()
+        head = next(chunks, b"")
+        refuse_all_but_lines(self.name, head)
+        lines = whole_records(chain([head], chunks), self.name, lambda data: data.rfind(b"\n") + 1)
         for number, (block, _) in enumerate(lines):
             if block := block if number else block.removeprefix(codecs.BOM_UTF8):
                 yield block
@@ -171,7 +175,10 @@ def whole_records(
             or (len(chunk) < _PIPE_BYTES and b"\n" in chunk)
         ):
             data = b"".join(started)
-            if end := records_end(data):
+            # A record that is over the limit by less than a chunk has its end in here.
+            if len(data) > MAX_LINE_BYTES and not records_end(data[: MAX_LINE_BYTES + 1]):
+                end = 0
+            elif end := records_end(data):
                 yield data[:end], True
             held = tried = len(data) - end
             started = [data[end:]] if held else []

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import duckdb
     import pyarrow as pa
+    from duckdb.sqltypes import DuckDBPyType
 
 
 @cache
@@ -14,6 +15,15 @@ def connection() -> "duckdb.DuckDBPyConnection":
 
     opened = duckdb.connect(config={"enable_external_access": False, "threads": 1})
     return opened.execute("SET GLOBAL TimeZone = 'UTC'")
+
+
+def depth(type_: "DuckDBPyType") -> int:
+    """How many lists, structs and maps lie around its innermost value."""
+    level, count = [type_], 0
+    while nested := [each for each in level if each.id in ("list", "array", "map", "struct", "union")]:
+        level = [child for each in nested for _, child in each.children if not isinstance(child, int | list)]
+        count += 1
+    return count
 
 
 @cache

@@ -1,5 +1,6 @@
 """Lines of JSON objects as columns of untyped cells, the way that takes any line and keeps every digit."""
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import chain
@@ -60,13 +61,17 @@ class Scan:
     bad: dict[int, str] = field(default_factory=dict)
 
 
-def scan_exactly(lines: pa.StringArray) -> Scan:
+class TooSparse(Exception):
+    """The lines have so many names between them that their columns, mostly null, would fill the memory."""
+
+
+def scan_exactly(lines: pa.StringArray, most_cells: float = math.inf) -> Scan:
     scan = Scan({})
-    scan.columns = _columns(lines, np.arange(len(lines)), len(lines), scan.bad)
+    scan.columns = _columns(lines, np.arange(len(lines)), len(lines), scan.bad, most_cells)
     if (before := scan.columns.pop("_before", None)) is not None:
         places = _nested_places(before, "{", '"_before" must be an object', scan.bad)
         if len(places):
-            scan.before = _columns(before.values.take(places), places, len(lines), scan.bad)
+            scan.before = _columns(before.values.take(places), places, len(lines), scan.bad, most_cells)
             scan.has_before = before.values.is_valid()
     if (unchanged := scan.columns.pop("_unchanged", None)) is not None:
         reason = '"_unchanged" must be a list of column names'
@@ -117,7 +122,9 @@ def _nested_places(cells: Cells, bracket: str, reason: str, bad: dict[int, str])
     return np.flatnonzero(fits)
 
 
-def _columns(objects: pa.StringArray, places: Indices, length: int, bad: dict[int, str]) -> dict[str, Cells]:
+def _columns(
+    objects: pa.StringArray, places: Indices, length: int, bad: dict[int, str], most_cells: float
+) -> dict[str, Cells]:
     """Columns of the given length, from the objects that stand at the given places."""
     decoded, failed = decode_lines(objects, _OBJECT)
     bad.update({int(places[index]): reason for index, reason in failed.items()})
@@ -126,6 +133,8 @@ def _columns(objects: pa.StringArray, places: Indices, length: int, bad: dict[in
     if not len(rows):
         return {}
     names = pa.array(list(chain.from_iterable(decoded)), pa.string()).dictionary_encode()
+    if len(names.dictionary) * length > most_cells:
+        raise TooSparse
     members = _tokens(chain.from_iterable(map(dict.values, decoded)))
     codes = names.indices.to_numpy()
     too_wide = rows[codes >= MAX_COLUMNS + len(RESERVED)]

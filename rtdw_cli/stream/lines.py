@@ -1,5 +1,7 @@
 """Decoding many lines of JSON at once, and telling which of them are bad."""
 
+import codecs
+import re
 from typing import TypeVar
 
 import msgspec
@@ -52,7 +54,17 @@ def decode_lines(lines: pa.StringArray, decoder: "msgspec.json.Decoder[T]") -> t
                 f"this line is malformed ({error})" if is_object else "this line is not a JSON object"
             )
         except msgspec.DecodeError as error:
-            bad[index] = (
-                f"this line is not one whole JSON object ({str(error).removeprefix('JSON is malformed: ')})"
-            )
+            bad[index] = f"this line is not one whole JSON object ({_cause(line, error)})"
     return decoded, bad
+
+
+def _cause(line: bytes, error: msgspec.DecodeError) -> str:
+    cause = str(error).removeprefix("JSON is malformed: ")
+    if line.startswith(codecs.BOM_UTF8):
+        return "it begins with a byte-order mark, as when files are joined"
+    if cause.startswith("trailing characters") and b"}\r{" in line:
+        return "its lines end with CR alone; mend that with tr '\\r' '\\n'"
+    place = re.search(r"invalid \w+ \(byte (\d+)\)", cause)
+    if place and line.startswith((b"NaN", b"Infinity"), int(place[1])):
+        return "JSON has no bare NaN or Infinity"
+    return cause

@@ -1,8 +1,10 @@
 """Reading the stream: blocks of lines in, events out."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import msgspec
 import numpy as np
@@ -10,8 +12,8 @@ import pyarrow as pa
 
 from rtdw_cli.errors import BadData, TryAgain, UsageError
 from rtdw_cli.stream.ahead import Ahead
-from rtdw_cli.stream.arrays import Indices
-from rtdw_cli.stream.cells import Scan, scan_exactly
+from rtdw_cli.stream.arrays import Indices, places_of
+from rtdw_cli.stream.cells import Scan, TooSparse, scan_exactly
 from rtdw_cli.stream.events import (
     Batch,
     Declared,
@@ -27,9 +29,10 @@ from rtdw_cli.stream.events import (
 )
 from rtdw_cli.stream.routing import ControlLine, Routed, route
 from rtdw_cli.stream.scanner import Scanner
-from rtdw_cli.stream.shape import MAX_COLUMNS, RESERVED, Shape
+from rtdw_cli.stream.shape import LONG_NAME, MAX_COLUMNS, MAX_NAME, MAX_TABLES, RESERVED, Shape
 from rtdw_cli.stream.table_reader import TableReader
 
+_MOST_CELLS = 8_000_000  # of a block, nulls and all
 _LOST_CONTROL_LINES = (
     "A filter must pass the open and commit lines on. To load the rows without them: --plain"
 )
@@ -55,6 +58,9 @@ class _Run:
     tables: list[tuple[str | None, Indices, Scan]] = field(default_factory=list)
 
 
+_Scanned = tuple[Routed, list[_Run]]
+
+
 class Reader:
     """Reads one input after another, and carries what it learns of tables from each to the next."""
 
@@ -73,13 +79,13 @@ class Reader:
     ) -> Iterator[Event]:
         """The events of one input. `name` is for messages. Scanning starts at once, on other threads."""
         self._name = name
-        return self._events(Ahead(blocks, self._scan), default_table, first_line)
+        return self._events(Ahead(blocks, self._scan_if_dense), default_table, first_line)
 
     def _events(
-        self, scanned: Ahead[tuple[Routed, list[_Run]]], default_table: str | None, first_line: int
+        self, scanned: Ahead[tuple[bytes, _Scanned | None]], default_table: str | None, first_line: int
     ) -> Iterator[Event]:
         self._default_table, self._first_line, self._open = default_table, first_line, None
-        for routed, runs in scanned:
+        for routed, runs in self._in_portions(scanned):
             for run in runs:
                 batch = self._batch(routed, run)
                 if batch.rows or batch.commits or batch.rejects:
@@ -97,20 +103,48 @@ class Reader:
             if scanned.is_dry:
                 yield Pause()
 
-    def _scan(self, block: bytes) -> tuple[Routed, list[_Run]]:
+    def _in_portions(self, scanned: Iterable[tuple[bytes, _Scanned | None]]) -> Iterator[_Scanned]:
+        """Short lines of a wide table are taken a few at a time, since each row has every column."""
+        for block, whole in scanned:
+            if whole and self._cells(whole[0]) <= _MOST_CELLS:
+                yield whole
+                continue
+            ends = places_of(b"\n", block)[:: _MOST_CELLS // MAX_COLUMNS][1:] + 1
+            for start, stop in pairwise(sorted({0, *ends.tolist(), len(block)})):
+                yield self._scan(block[start:stop], math.inf)
+
+    def _cells(self, routed: Routed) -> int:
+        if len(routed.lines) * MAX_COLUMNS <= _MOST_CELLS:
+            return 0
+        cells = 0
+        for named, places in routed.rows.items():
+            name = named or self._default_table or ""
+            # Not by `table`, which would settle its shape before this block's resume line is seen.
+            shape = self.tables[name].shape if name in self.tables else self.options.known(name)
+            cells += len(places) * len(shape.columns) if shape else 0
+        return cells
+
+    def _scan_if_dense(self, block: bytes) -> tuple[bytes, _Scanned | None]:
+        try:
+            return block, self._scan(block, _MOST_CELLS)
+        except TooSparse:
+            return block, None
+
+    def _scan(self, block: bytes, most_cells: float) -> _Scanned:
         """The costly half of reading, which needs nothing from earlier blocks."""
         if self._is_bare and not block.startswith(b'{"_'):
             routed = route(block, hopeful=True)
-            runs = self._runs(routed)
+            runs = self._runs(routed, most_cells)
             scans = [scan for run in runs for _, _, scan in run.tables]
             if not any(scan.bad or {"_table", "_op"} & scan.columns.keys() for scan in scans):
                 return routed, runs
             self._is_bare = False
             self._scanners.clear()
         routed = route(block)
-        return routed, self._runs(routed)
+        return routed, self._runs(routed, most_cells)
 
-    def _runs(self, routed: Routed) -> list[_Run]:
+    def _runs(self, routed: Routed, most_cells: float) -> list[_Run]:
+        self._check_table_count(len(routed.rows))
         # Were one of these merely set aside, the rows after it would be stored wrongly.
         vital = ("schema", "truncate") if self.options.plain else ("schema", "truncate", "open")
         fatal = [place for place, op in routed.bad_controls.items() if op in vital]
@@ -121,7 +155,7 @@ class Reader:
             for index in np.flatnonzero(np.diff(cuts, prepend=0)):
                 part = places[cuts[index - 1] if index else 0 : cuts[index]]
                 runs[index].tables.append(
-                    (table, part, self._scanners[self._name, table].scan(routed.pick(part)))
+                    (table, part, self._scanners[self._name, table].scan(routed.pick(part), most_cells))
                 )
         return runs
 
@@ -205,6 +239,9 @@ class Reader:
 
     def table(self, name: str) -> TableReader:
         if name not in self.tables:
+            self._check_table_count(len(self.tables) + 1)
+            if len(name) > MAX_NAME:
+                raise BadData(f"the table {name[:40]}…: {LONG_NAME}.")
             shape = self.options.known(name) or Shape({})
             if self.options.key is not None:
                 shape = shape._replace(key=self.options.key)
@@ -217,6 +254,13 @@ class Reader:
             knows_key = not self.options.relayed or self.options.key is not None
             self.tables[name] = TableReader(name, shape, forced | own, knows_key)
         return self.tables[name]
+
+    def _check_table_count(self, count: int) -> None:
+        if count > MAX_TABLES:
+            raise BadData(
+                f"{self._name or 'the input'} has more than the limit of {MAX_TABLES:,} tables.",
+                "See that _table holds the names of tables, and not values.",
+            )
 
     def _require_open(self, index: int) -> None:
         if not self._open and not self.options.plain:
@@ -248,5 +292,7 @@ def cut_short() -> TryAgain:
 def _check_names(schema: Schema) -> None:
     if reserved := sorted(RESERVED.intersection([*schema.columns, *(schema.key or ())])):
         raise BadData(f"{reserved[0]} is a reserved name.", f"Call the column _{reserved[0]}.")
+    if any(len(name) > MAX_NAME for name in schema.columns):
+        raise BadData(f"{LONG_NAME}.")
     if len(schema.columns) > MAX_COLUMNS:
         raise BadData(f"a table can have at most {MAX_COLUMNS:,} columns.")

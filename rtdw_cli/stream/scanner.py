@@ -4,6 +4,7 @@ It raises at most surprises, and the checks here catch the rest. Any surprise se
 """
 
 import json
+import math
 import re
 from os.path import commonprefix
 from typing import NamedTuple
@@ -15,7 +16,7 @@ import pyarrow.json
 
 from rtdw_cli.stream import types, values
 from rtdw_cli.stream.arrays import Bytes, Mask, find, joined_bytes, mask, matching, offsets_of, strings, whole
-from rtdw_cli.stream.cells import BOOLEAN, NULL, NUMBER, STRING, Cells, Picker, Scan, scan_exactly
+from rtdw_cli.stream.cells import BOOLEAN, NULL, NUMBER, STRING, Cells, Picker, Scan, TooSparse, scan_exactly
 from rtdw_cli.stream.lines import is_utf8, look_like_objects
 from rtdw_cli.stream.shape import MAX_COLUMNS, RESERVED
 
@@ -46,13 +47,15 @@ class Scanner:
         self._plan: _Plan | None = None
         self._has_unchanged = False
 
-    def scan(self, lines: pa.StringArray) -> Scan:
+    def scan(self, lines: pa.StringArray, most_cells: float = math.inf) -> Scan:
         first = not self._columns and len(lines) > _SAMPLE_LINES
         if first:
             self._learn(scan_exactly(lines.slice(0, _SAMPLE_LINES)))
+        if len(self._columns) * len(lines) > most_cells:
+            raise TooSparse
         scan = self._scan_as_planned(lines, keep_empty=first and self.only is None)
         if scan is None:
-            scan = scan_exactly(lines)
+            scan = scan_exactly(lines, most_cells)
             self._learn(scan)
         return scan
 

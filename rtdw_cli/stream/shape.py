@@ -6,6 +6,9 @@ from typing import NamedTuple
 from rtdw_cli.stream import types
 
 MAX_COLUMNS = 2_000
+MAX_TABLES = 10_000
+MAX_NAME = 4_000
+LONG_NAME = f"a name can have at most {MAX_NAME:,} characters"
 RESERVED = frozenset({"_table", "_op", "_tx", "_ts", "_before", "_unchanged"})
 
 

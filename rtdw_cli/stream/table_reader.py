@@ -13,7 +13,7 @@ from rtdw_cli.stream.arrays import INSTANT, Indices, Mask, arrow_type, mask, mat
 from rtdw_cli.stream.cells import STRING, Cells, Scan
 from rtdw_cli.stream.events import DELETE, OPS, UPDATE, Rows, Schema
 from rtdw_cli.stream.inference import UNSEEN, fit
-from rtdw_cli.stream.shape import MAX_COLUMNS, RESERVED, Column, Shape
+from rtdw_cli.stream.shape import LONG_NAME, MAX_COLUMNS, MAX_NAME, RESERVED, Column, Shape
 
 _OPS = pa.array(OPS)
 _SHOWN_CHARACTERS = 60
@@ -102,6 +102,9 @@ class TableReader:
             if name in RESERVED:
                 continue
             if name not in self.shape.columns:
+                if len(name) > MAX_NAME:
+                    _mark(misfits, mask(cells.values.is_valid()), LONG_NAME)
+                    continue
                 if len(self.shape.columns) >= MAX_COLUMNS:
                     _mark(
                         misfits,

@@ -8,6 +8,7 @@ TEXT = "varchar"
 UNKNOWN = "null"  # of an undeclared column that has held nothing but nulls
 LARGEST_SAFE_INTEGER = 2**53  # past this, a double has gaps between integers
 MAX_DIGITS = 38
+MAX_TYPE_DEPTH = 10  # each level makes the SQL that reads it several deeper
 
 # The bits of magnitude, and whether there is a sign.
 INTEGERS = {
@@ -41,14 +42,17 @@ def canonical(name: str) -> str:
 
     import duckdb
 
-    from rtdw_cli.stream.casts import connection
+    from rtdw_cli.stream.casts import connection, depth
 
     try:
-        spelled = str(connection().sqltype(name))
+        parsed = connection().sqltype(name)
     except duckdb.Error:
         raise BadData(
-            f"{name!r} is not a type.", "Use DuckDB's names, such as text, bigint or decimal(12,2)."
+            f"{name[:100]!r} is not a type.", "Use DuckDB's names, such as text, bigint or decimal(12,2)."
         ) from None
+    if depth(parsed) > MAX_TYPE_DEPTH:
+        raise BadData(f"a type can nest at most {MAX_TYPE_DEPTH} deep.", "Declare the column as json.")
+    spelled = str(parsed)
     if spelled.startswith(("STRUCT", "MAP", "UNION", "ENUM")):
         return spelled  # field names and labels keep their case
     return _ALIASES.get(spelled.lower(), spelled.lower())

@@ -11,7 +11,7 @@ import msgspec
 from rtdw_cli.errors import BadData
 from rtdw_cli.stream.formats import FormatOptions
 from rtdw_cli.stream.formats.csv_records import NOT_UTF8
-from rtdw_cli.stream.shape import MAX_COLUMNS, distinct_names, escape
+from rtdw_cli.stream.shape import LONG_NAME, MAX_COLUMNS, MAX_NAME, distinct_names, escape
 
 DELIMITERS = ",;\t|"
 _SAMPLE_BYTES = 1 << 20
@@ -42,17 +42,24 @@ class _Record(NamedTuple):
 
 def read_header(data: bytes, line: int, name: str, options: FormatOptions, usual: str) -> Header | None:
     """The header, if it is in this block, whose first line has the given number."""
-    lines = list(io.StringIO(data[:_SAMPLE_BYTES].decode(errors="surrogateescape"), newline="\n"))
     above = max((options.skip or 0) - line + 1, 0)
+    parts = data.split(b"\n", min(above, len(data)))
+    data, line = parts[above] if above < len(parts) else b"", line + above
+    lines = list(io.StringIO(data[:_SAMPLE_BYTES].decode(errors="surrogateescape"), newline="\n"))
     delimiter = options.delimiter
-    if lines[above:] and (hint := _EXCEL_HINT.fullmatch(lines[above])):
-        delimiter, above = delimiter or hint[1], above + 1
-    lines, line = lines[above:], line + above
+    if lines and (hint := _EXCEL_HINT.fullmatch(lines[0])):
+        delimiter, lines, line = delimiter or hint[1], lines[1:], line + 1
     if options.header:
         delimiter = delimiter or _delimiter(lines, line, usual)
         return _header(list(options.header), [], delimiter, line - 1)
     chosen = delimiter or _delimiter(lines, line, usual)
     records = _records(lines, line, chosen)
+    is_cut = len(data) > _SAMPLE_BYTES and (not records or records[0].last_line == line + len(lines) - 1)
+    if is_cut or (not records and any(each.replace(chosen, "").replace('"', "").strip() for each in lines)):
+        raise BadData(
+            f"{name}:{line}: the header can't be read: it is too long, or has a stray quote or line end.",
+            "To name the columns yourself: --skip 1 --header a,b,c",
+        )
     if not records:
         return None
     first = records[0]
@@ -65,6 +72,8 @@ def read_header(data: bytes, line: int, name: str, options: FormatOptions, usual
         raise BadData(f"{place}: {NOT_UTF8}.")
     if len(first.fields) > MAX_COLUMNS:
         raise BadData(f"{place}: a table can have at most {MAX_COLUMNS:,} columns.")
+    if any(len(each) > MAX_NAME for each in first.fields):
+        raise BadData(f"{place}: {LONG_NAME}.")
     header = _header(first.fields, first.fields, chosen, first.last_line)
     text = lines[first.first_line - line]
     header.is_quoted = text.startswith('"')

@@ -77,6 +77,13 @@ def record_ends(data: bytes, quotes: Quotes) -> Indices:
     return quotes.outside(places_of(b"\n", data)) + 1
 
 
+def _bare_returns(data: bytes, quotes: Quotes) -> Indices:
+    """The carriage returns that are neither part of a line end nor in quotes."""
+    returns = places_of(b"\r", data)
+    following = np.frombuffer(data, np.uint8).take(returns + 1, mode="clip")
+    return quotes.outside(returns[(following != ord("\n")) & (following != ord("\r"))])
+
+
 @dataclass(frozen=True)
 class Splitter:
     delimiter: str
@@ -86,15 +93,18 @@ class Splitter:
     def split(self, data: bytes, layout: bytes, first_line: int) -> Records:
         """`layout` is the data with LF for its line ends."""
         quotes = quotes_in(layout, self.delimiter.encode(), may_go_on=False)
+        returns = _bare_returns(layout, quotes)
         count = count_line_ends(layout) + (not layout.endswith(b"\n"))
         try:
-            if not len(quotes.strays) and len((fields := self._parse(data))[0]) == count:
+            if not len(quotes.strays) and not len(returns) and len((fields := self._parse(data))[0]) == count:
                 return Records(fields, np.arange(first_line, first_line + count))
         except pa.ArrowInvalid:
             pass
-        return self._split_with_care(data, layout, quotes, first_line)
+        return self._split_with_care(data, layout, quotes, returns, first_line)
 
-    def _split_with_care(self, data: bytes, layout: bytes, quotes: Quotes, first_line: int) -> Records:
+    def _split_with_care(
+        self, data: bytes, layout: bytes, quotes: Quotes, returns: Indices, first_line: int
+    ) -> Records:
         offsets = np.unique(np.concatenate([[0], record_ends(layout, quotes), [len(data)]]))
         records = strings(data, offsets)
         raw = records.view(pa.binary())
@@ -106,8 +116,6 @@ class Splitter:
             index: f"the header has {self.width} fields, but this line has {widths[index]}"
             for index in np.flatnonzero((widths != self.width) & ~is_blank).tolist()
         }
-        returns = quotes.outside(places_of(b"\r", layout))
-        returns = returns[~np.isin(np.frombuffer(layout, np.uint8).take(returns + 1, mode="clip"), [10, 13])]
         for places, reason in (
             (returns, "this line has a carriage return outside quotes"),
             (quotes.strays, "a quote on this line is not closed at the end of its field"),
