@@ -1,7 +1,6 @@
 """Event templates as their file has them. What the SQL in them means is for each database to say."""
 
 import re
-import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
@@ -9,6 +8,8 @@ from typing import Literal
 import msgspec
 
 from rtdw_cli.errors import UsageError
+from rtdw_cli.sql.files import read_sql
+from rtdw_cli.toml_files import parse_toml
 
 Operation = Literal["insert", "update", "delete"]
 
@@ -38,13 +39,9 @@ Templates = dict[str, Template]  # by the event's name
 
 def read_templates(path: Path) -> Templates:
     try:
-        sections = tomllib.loads(path.read_text("utf-8-sig"))
+        sections = parse_toml(read_sql(path), f"--template {path}", _FORM)
     except OSError as error:
         raise UsageError(f"--template {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"--template {path}: this is not UTF-8 text.", "Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"--template {path}: this is not TOML: {error}.", _FORM) from None
     templates = {}
     for name, section in sections.items():
         try:

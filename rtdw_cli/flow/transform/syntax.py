@@ -17,6 +17,8 @@ def parse(connection: Connection, sql: str) -> Node:
     if tree["error"]:
         is_syntax = tree["error_type"] == "parser"
         raise UsageError(f"{tree['error_message']}." if is_syntax else "a rule must be a SELECT.")
+    if not tree["statements"]:
+        raise UsageError("a rule must be a SELECT.")
     node: Node = tree["statements"][0]["node"]
     return node
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import tomllib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +14,7 @@ from rtdw_cli.serving.dispatch.settings import Settings
 from rtdw_cli.serving.dispatch.targets import KINDS, MessageTarget, StreamTarget, Target, kind_of
 from rtdw_cli.sql.files import read_sql
 from rtdw_cli.stream.events import DELETE, INSERT, UPDATE
+from rtdw_cli.toml_files import parse_toml
 from rtdw_cli.warehouse.records import REJECTS, Table
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
@@ -51,6 +51,11 @@ class Subscription:
     def is_bulk(self) -> bool:
         return isinstance(self.target, MessageTarget) and self.target.IS_BULK
 
+    @property
+    def is_narrowed_late(self) -> bool:
+        """Its lines may be stored, so until they are sent they have more than its `columns`."""
+        return bool(self.columns and (self.attempts or self.after))
+
     def wants(self, table: Table) -> bool:
         if self.tables:
             return table.name in self.tables or table.label in self.tables
@@ -68,10 +73,7 @@ def read_subscriptions(file: Path, only: tuple[str, ...] = (), tz: str = "UTC") 
 
 
 def read_tables(file: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_sql(file))
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{file} is not TOML: {error}.", _EXAMPLE) from None
+    return parse_toml(read_sql(file), str(file), _EXAMPLE)
 
 
 def _read(file: Path, name: str, values: object, tz: str) -> Subscription:

@@ -74,6 +74,8 @@ class FlatFile:
                     rows = self._copy(sink, self._cells, self._named(ordered))
                 self._copy_record(sink, self._records.trailer, rows)
         except duckdb.Error as error:
+            if "format specifier" in (reason := str(error).partition("\n")[0]) and MISFIT not in reason:
+                raise UsageError(f"a format in the layout: {reason.partition('Error: ')[2]}") from None
             if MISFIT not in str(error):
                 raise
             raise self._misfit(str(error).partition(MISFIT)[2].partition("\n")[0]) from None

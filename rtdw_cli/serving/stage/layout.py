@@ -1,7 +1,6 @@
 """Layout files: the records of a flat file, field by field. docs/stage.md describes them."""
 
 import codecs
-import tomllib
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,7 +8,9 @@ import ebcdic  # type: ignore[import-untyped]  # noqa: F401  (adds code pages th
 import msgspec
 
 from rtdw_cli.errors import UsageError
+from rtdw_cli.sql.files import read_sql
 from rtdw_cli.stream.types import MAX_DIGITS
+from rtdw_cli.toml_files import parse_toml
 
 _LINE_ENDS = {"lf": "\n", "crlf": "\r\n", "cr": "\r", "nel": "\x85", "none": ""}
 
@@ -101,6 +102,7 @@ class Layout(Records, frozen=True):
     def check(self, fixed: bool) -> None:
         try:
             "".encode(self.encoding)
+            b"a".decode(self.encoding, "replace")  # idna, for one, is not an encoding of files
         except (LookupError, ValueError):
             raise UsageError(
                 f"the layout's encoding, {self.encoding!r}, is unknown.",
@@ -126,16 +128,13 @@ class Layout(Records, frozen=True):
 
 def read_layout(path: Path) -> str:
     """The text of a layout file, once it is known to be one."""
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8, as a TOML file must be.") from None
+    text = read_sql(path)
     parse_layout(text, str(path))
     return text
 
 
 def parse_layout(text: str, name: str) -> Layout:
     try:
-        return msgspec.convert(tomllib.loads(text), Layout)
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
+        return msgspec.convert(parse_toml(text, name), Layout)
+    except msgspec.ValidationError as error:
         raise UsageError(f"{name}: {error}.".replace("`$.", "`")) from None
