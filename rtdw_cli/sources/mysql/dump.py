@@ -12,6 +12,7 @@ from pymysql.constants import COMMAND
 from rtdw_cli.errors import Failure
 from rtdw_cli.sources.mysql import binlog
 from rtdw_cli.sources.mysql.binlog import Events
+from rtdw_cli.sources.mysql.checksums import CHECKSUM_BYTES, verify
 from rtdw_cli.sources.mysql.gtids import Gtids, MysqlGtids
 from rtdw_cli.sources.mysql.packets import Answer, Packets, Pause, end_marks
 from rtdw_cli.sources.mysql.position import Place
@@ -20,7 +21,6 @@ from rtdw_cli.sources.mysql.server import Connection, Disconnected, code_of, rea
 FIRST_OFFSET = 4
 _HEARTBEAT_NANOSECONDS = 500_000_000
 _SILENCE_SECONDS = 30
-_CHECKSUM_BYTES = 4
 _DUMP_BY_GTID = 0x1E
 _UNREADABLE_LOG = 1236
 # A replica that names a checksum gets events as they are, and the one before the first format without any.
@@ -68,10 +68,12 @@ class Dump:
         for start, stop in pairwise(sorted({0, len(events), *special, *(each + 1 for each in special)})):
             run = events[start:stop]
             if run.kinds[0] == binlog.FORMAT:
-                self._checksum = _CHECKSUM_BYTES if run.body(0)[-1 - _CHECKSUM_BYTES] else 0
+                self._checksum = CHECKSUM_BYTES if run.body(0)[-1 - CHECKSUM_BYTES] else 0
             run = Events(block, run.starts, run.ends - self._checksum, self._file)
             if run.kinds[0] == binlog.ROTATE:
                 self._file = run.body(0)[8:].decode()
+            elif self._checksum and run.kinds[0] != binlog.FORMAT:
+                verify(run)
             yield from binlog.inflated(run)
 
     def _packets(self, seconds: float) -> Packets:

@@ -1,5 +1,7 @@
 """Runs of the log into lines of the stream."""
 
+import struct
+import zlib
 from itertools import pairwise
 
 import numpy as np
@@ -8,6 +10,7 @@ from rtdw_cli.sources.mysql import binlog
 from rtdw_cli.sources.mysql.binlog import Events
 from rtdw_cli.sources.mysql.changes import changed_rows, sets_off
 from rtdw_cli.sources.mysql.charsets import Charsets
+from rtdw_cli.sources.mysql.checksums import Damaged
 from rtdw_cli.sources.mysql.columns import Outgrown
 from rtdw_cli.sources.mysql.copied import only_copied
 from rtdw_cli.sources.mysql.images import Images, Unreadable, mapped_fields, mapped_name
@@ -35,6 +38,18 @@ class Relay:
         self.has_written = False  # anything, since the caller last cleared this
 
     def relay(self, events: Events) -> None:
+        try:
+            self._relay(events)
+        except (
+            LookupError,
+            ValueError,
+            OverflowError,
+            struct.error,
+            zlib.error,
+        ) as error:  # with binlog_checksum=NONE
+            raise Damaged(events.file, f"an event can't be read ({error})") from error
+
+    def _relay(self, events: Events) -> None:
         if len(events) and events.kinds[0] == binlog.FORMAT:
             self._maps.clear()
         breaks = events.are(binlog.QUERY, binlog.LOAD_QUERY, binlog.INCIDENT, binlog.XA_PREPARE)

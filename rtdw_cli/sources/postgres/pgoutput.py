@@ -11,6 +11,8 @@ from rtdw_cli.stream.arrays import Indices, Mask, stretches
 
 BEGIN, COMMIT, RELATION, TRUNCATE, INSERT, UPDATE, DELETE, MESSAGE = b"BCRTIUDM"
 KEEPALIVE = ord("k")
+_KNOWN_KINDS = np.isin(np.arange(256), list(b"BCRTIUDMYOk"))  # with Type and Origin, which need no action
+_CELL_KINDS = np.isin(np.arange(256), list(b"ntu"))
 _LOG_HEADER = 25  # "w", two LSNs and the time of sending
 _COPY_SIGNATURE, _COPY_HEADER, _COPY_ROW_HEADER, _COPY_TRAILER = b"PGCOPY", 19, 6, b"\xff\xff"
 _PADDING = bytes(8)  # lets an integer be read at every byte, as if each value had a length
@@ -35,8 +37,11 @@ class Message(NamedTuple):
 class Block:
     """A buffer that can be read at many places at once."""
 
-    def __init__(self, data: bytearray) -> None:
+    def __init__(self, data: bytearray, sizes: list[int]) -> None:
         size = len(data)
+        lengths = np.fromiter(sizes, np.int64, len(sizes))
+        self.ends = np.cumsum(lengths)  # of the messages
+        self.starts = self.ends - lengths
         data += _PADDING
         self.data = data
         self.bytes = np.frombuffer(data, np.uint8)
@@ -64,24 +69,29 @@ class Messages:
 
     @classmethod
     def from_replication(cls, data: bytearray, sizes: list[int]) -> "Messages":
-        block, starts = Block(data), _starts(sizes)
-        return cls(block, starts + _LOG_HEADER * (block.bytes[starts] != KEEPALIVE))
+        block = Block(data, sizes)
+        return cls(block, block.starts + _LOG_HEADER * (block.bytes[block.starts] != KEEPALIVE))
 
     @classmethod
     def from_query(cls, data: bytearray, sizes: list[int]) -> "Messages":
         """From the rows of a binary COPY, with a message in each."""
-        starts = _starts(sizes)
+        block = Block(data, sizes)
+        starts = block.starts
         if data.startswith(_COPY_SIGNATURE):
             starts[0] = _COPY_HEADER
-        if sizes and data[starts[-1] :] == _COPY_TRAILER:
+        if sizes and data[starts[-1] : block.ends[-1]] == _COPY_TRAILER:
             starts = starts[:-1]
-        return cls(Block(data), starts + _COPY_ROW_HEADER)
+        return cls(block, starts + _COPY_ROW_HEADER)
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def __getitem__(self, part: slice) -> "Messages":
         return Messages(self.block, self.starts[part])
+
+    def check_kinds(self) -> None:
+        if not _KNOWN_KINDS[self.kinds].all():
+            raise ValueError("a message is of an unknown kind")
 
     def find(self, *kinds: int) -> Indices:
         return np.flatnonzero(np.logical_or.reduce([self.kinds == kind for kind in kinds]))
@@ -158,6 +168,15 @@ class Tuples:
             places = np.where(has_text, starts + block.words(places + 1), places + 1)
             self._cells.append((kinds, has_text, starts, places))
         self.ends = places
+        # The texts are cut from the block unchecked. Only an old row has more of its message after it.
+        left = block.ends[np.searchsorted(block.ends, tags, "right")] - places
+        is_followed = (left > 0) & (block.bytes[tags] != ord("N")) & (block.bytes[places] == ord("N"))
+        if not (
+            ((left == 0) | is_followed).all()
+            and (block.words(tags + 1) >> 16 == width).all()
+            and all(_CELL_KINDS.take(kinds).all() for kinds, *_ in self._cells)
+        ):
+            raise ValueError("a row does not fit its message")
 
     def text(self, column: int) -> pa.StringArray:
         """A column's values; null also where they are unchanged."""
@@ -168,8 +187,3 @@ class Tuples:
         """Where an update left a large value as it was, and the log left it out."""
         is_unchanged: Mask = self._cells[column][0] == ord("u")
         return is_unchanged
-
-
-def _starts(sizes: list[int]) -> Indices:
-    lengths = np.fromiter(sizes, np.int64, len(sizes))
-    return np.cumsum(lengths) - lengths

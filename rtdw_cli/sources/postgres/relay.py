@@ -1,9 +1,11 @@
 """Blocks of the log into lines of the stream."""
 
+import struct
 from itertools import pairwise
 
 import numpy as np
 
+from rtdw_cli.errors import Failure
 from rtdw_cli.sources.event_tables import Moment
 from rtdw_cli.sources.postgres import pgoutput
 from rtdw_cli.sources.postgres.changes import Changes, TableDecoder
@@ -30,6 +32,16 @@ class Relay:
 
     def decode(self, messages: Messages) -> Batch:
         """Write a block up to its last Relation or Truncate. The rest is returned, to take a commit line."""
+        try:
+            messages.check_kinds()
+            return self._decode(messages)
+        except (LookupError, ValueError, OverflowError, struct.error) as error:
+            raise Failure(
+                f"PostgreSQL sent a change that can't be read ({error}); its transaction was not stored.",
+                "Run capture again. If this recurs, take a new snapshot: --resync",
+            ) from error
+
+    def _decode(self, messages: Messages) -> Batch:
         breaks = messages.find(pgoutput.RELATION, pgoutput.TRUNCATE).tolist()
         batch = Batch()
         for start, stop in pairwise([-1, *breaks, len(messages)]):
