@@ -12,6 +12,7 @@ from rtdw_cli.sql import statements
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.warehouse import past
 from rtdw_cli.warehouse.catalog import Catalog
+from rtdw_cli.warehouse.complaints import in_users_terms
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.views import create_views, mentioned_in, named_in
 
@@ -65,13 +66,18 @@ def run_query(
 def shortened_histories(catalog: Catalog, sql: str) -> Iterator[str]:
     """What to tell someone whose SQL reads a history that has lost its beginning."""
     for name, label in catalog.labels().items() if named_in(sql, "history") else ():
-        if named_in(sql, label) and (table := catalog.table(name)) and table.horizon:
+        own = rf"(?i)history\s*\.\s*{re.escape(label.replace(chr(34), ''))}(?!\w)"
+        if re.search(own, sql.replace('"', "")) and (table := catalog.table(name)) and table.horizon:
             yield f"{past.horizon_of(table)}, so versions that ended by then are missing."
 
 
 def explain(warehouse: Warehouse, error: duckdb.Error, in_the_past: bool = False) -> Failure:
     """DuckDB's complaint about users' SQL, as ours."""
     message, _, rest = str(error).strip().partition("\n")
+    if isinstance(error, duckdb.ConversionException):
+        message = in_users_terms(
+            message, filter(None, map(warehouse.catalog.table, warehouse.catalog.labels()))
+        )
     if isinstance(error, duckdb.CatalogException) and "Table with name" in message:
         labels = sorted(warehouse.catalog.labels().values())
         listed = labels[:_LISTED_TABLES] + ["…"] * (len(labels) > _LISTED_TABLES)
