@@ -63,6 +63,10 @@ def test_what_would_differ_is_refused_before_spark_is_asked(rtdw):
         for sql, tz in refused:
             with pytest.raises(Untranslatable):
                 run_query(warehouse, sql, print, tz=tz, prepare=prepare)
+    rtdw.load([{"id": 6}], "--table=t")
+    rtdw.run("sweep")
+    stale = rtdw.run("mart", "add", "m", "select id from t", "--engine", "sc://unused", status=1)
+    assert "rtdw-sweep --publish" in stale.stderr
 
 
 def test_pandas_is_left_alone_and_a_missing_server_is_explained(with_client):

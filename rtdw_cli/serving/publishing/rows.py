@@ -56,7 +56,9 @@ class Rows:
         ended = union(
             f"SELECT _ord FROM {era.ended(after, self._seq, only_deleted_values=True)}" for era in self._eras
         )
-        found = self._fetch(f"SELECT DISTINCT {_slot(spans)} FROM {ended} WHERE _ord <= {spans[-1].high}")
+        kept = f"ended_{self.table.id}_{after}"  # the present and the history ask the same
+        self._fetch(f"CREATE TEMP TABLE IF NOT EXISTS {kept} AS FROM {ended}")
+        found = self._fetch(f"SELECT DISTINCT {_slot(spans)} FROM {kept} WHERE _ord <= {spans[-1].high}")
         return {spans[slot] for (slot,) in found}
 
     def thinned(self, spans: Sequence[Span]) -> set[Span]:
