@@ -51,7 +51,7 @@ def test_tables_on_s3_follow_the_warehouse_and_no_key_is_shown(rtdw, s3):
         listed = json.loads(file.read())
     present, history = (
         by_datafusion(f"s3://lake/shop/{each['path']}", each["version"], options=s3)
-        for each in listed["tables"]["é t"].values()
+        for each in map(listed["tables"]["é t"].get, ("present", "history"))
     )
     assert listed["seq"] == 2
     assert sorted(tuple(each.values()) for each in present) == [(1, 3, "x"), (2, 2, None)]
