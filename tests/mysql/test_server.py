@@ -1,5 +1,6 @@
 """Addresses, users, and servers that are not ready."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -46,6 +47,25 @@ def test_no_snapshot_begins_while_an_xa_commit_may_be_under_way(db, monkeypatch,
         finally:
             setting("rpl_semi_sync_master_enabled", 0)
     assert seen() == [(1,)]
+
+
+@only_on("mariadb")
+def test_the_log_as_later_versions_write_it(pipeline, db, setting):
+    """From 11.4, events inside a transaction have no offset. From 12.3, a row event may be of a new kind."""
+    db.execute("CREATE TABLE items (id int PRIMARY KEY)")
+    setting("binlog_checksum", "NONE")
+    pipeline.sync()
+    for id_, kind, copied in ((1, 23, []), (2, 172, ["items"])):
+        [(file, place, *_)] = db.rows("SHOW MASTER STATUS")
+        db.execute(f"INSERT INTO items VALUES ({id_})", "FLUSH BINARY LOGS")
+        with (db.server.data / file).open("r+b") as log:
+            for _, start, name, *_ in db.rows(f"SHOW BINLOG EVENTS IN '{file}' FROM {place}"):
+                if name in ("Annotate_rows", "Table_map", "Write_rows_v1"):
+                    os.pwrite(log.fileno(), bytes(4), start + 13)
+                if name == "Write_rows_v1":
+                    os.pwrite(log.fileno(), bytes([kind]), start + 4)
+        assert pipeline.sync().truncated == copied
+        pipeline.assert_equal("items")
 
 
 @only_on("mysql")

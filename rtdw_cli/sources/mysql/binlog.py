@@ -23,6 +23,9 @@ FIRST_WITH_EXTRA = 30
 _PLAIN = {165: QUERY, 166: 23, 167: 24, 168: 25, 169: 30, 170: 31, 171: 32}
 COMPRESSED = (PAYLOAD, *_PLAIN)
 HEADER = 19
+# Kinds that are newer than this code. One is MariaDB 12.3's fragment of a row event.
+_UNKNOWN = (*range(TAGGED_GTID + 1, 160), *range(max(_PLAIN) + 1, 256))
+_FLAGS_AT, _IGNORABLE = 17, 0x80
 _QUERY_HEADER, _LOAD_QUERY_HEADER = 13, 26
 _COMPRESSION_FIELD, _ZSTD = 2, 0
 _MICROSECONDS_AT = 42  # in the body of MySQL's GTID event
@@ -48,6 +51,11 @@ class Events:
 
     def find(self, *kinds: int) -> Indices:
         return np.flatnonzero(self.are(*kinds))
+
+    def hide_changes(self) -> Mask:
+        """Which may stand for rows that can't be read: the server's admission of a gap, or a new kind."""
+        is_needed: Mask = self.block.bytes[self.starts + _FLAGS_AT] & _IGNORABLE == 0
+        return self.are(INCIDENT) | (self.are(*_UNKNOWN) & is_needed)
 
     def say(self, statement: bytes) -> Mask:
         """Which are a query of just this word, of up to seven letters."""

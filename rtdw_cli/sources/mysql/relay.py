@@ -52,7 +52,7 @@ class Relay:
     def _relay(self, events: Events) -> None:
         if len(events) and events.kinds[0] == binlog.FORMAT:
             self._maps.clear()
-        breaks = events.are(binlog.QUERY, binlog.LOAD_QUERY, binlog.INCIDENT, binlog.XA_PREPARE)
+        breaks = events.are(binlog.QUERY, binlog.LOAD_QUERY, binlog.XA_PREPARE) | events.hide_changes()
         breaks &= ~events.say(b"BEGIN") & ~events.say(b"COMMIT")
         begins = events.find(binlog.MARIADB_GTID)
         breaks[begins] = events.block.bytes[events.starts[begins] + binlog.HEADER + 12] & _XA_FLAG > 0
@@ -79,10 +79,11 @@ class Relay:
             self._prepared.end()
             if events.body(index)[0]:  # it commits in one phase
                 self._commit_prepared(self._prepared.name)
-        elif kind == binlog.INCIDENT:  # the server admits that it left something out
-            self._mute_all()
-        else:
+        elif kind in (binlog.QUERY, binlog.LOAD_QUERY):
             self._take_statement(*events.query(index))
+        else:
+            self._prepared.spoil()
+            self._mute_all()
 
     def _take_statement(self, database: str, text: bytes) -> None:
         verb, _, name = text.removeprefix(b"XA ").partition(b" ")

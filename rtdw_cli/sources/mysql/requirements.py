@@ -21,7 +21,7 @@ _WANTED = {
 def server_problems(server: Server, db: Connection, pause: Pause) -> list[Problem]:
     if db.version < ((10, 6) if db.is_mariadb else (8, 0)):
         return [Problem("the server is too old: capture needs MySQL 8.0 or MariaDB 10.6.")]
-    settings = db.variables(*_WANTED, "log_slave_updates", "read_only")
+    settings = db.variables(*_WANTED, "log_slave_updates", "read_only", "binlog_storage_engine")
     problems = [
         _setting(f"{name} is {settings[name]}.", name, wanted)
         for name, wanted in _WANTED.items()
@@ -29,6 +29,9 @@ def server_problems(server: Server, db: Connection, pause: Pause) -> list[Proble
     ]
     if settings["read_only"] == "ON" and settings.get("log_slave_updates") == "OFF":
         problems.append(_setting("this replica does not log what it replicates.", "log_slave_updates", "ON"))
+    if (settings.get("binlog_storage_engine") or "").lower() == "innodb":  # that log has no offsets
+        remedy = "Remove binlog_storage_engine from the server's option file, and restart it."
+        return [*problems, Problem("capture can't read a binary log that InnoDB keeps.", remedy)]
     if settings["log_bin"] != "ON":
         return problems
     try:
