@@ -1,4 +1,4 @@
-"""What PostgreSQL 17 and 18 added. `make test-postgres` runs these on 18."""
+"""What PostgreSQL 16 to 18 added. `make test-postgres` runs these on 18."""
 
 import pytest
 
@@ -10,13 +10,32 @@ ITEMS = "CREATE TABLE items (id int PRIMARY KEY); INSERT INTO items VALUES (1)"
 LARGE = "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, 500) n)"
 
 
-@pytest.fixture(autouse=True)
-def only_on_18(server):
-    if server.version < 18:
-        pytest.skip("needs PostgreSQL 18: make test-postgres")
+def needs(server, version):
+    if server.version < version:
+        pytest.skip(f"needs PostgreSQL {version}: make test-postgres")
+
+
+def test_a_partition_with_its_own_expression_is_right_or_refused(pipeline, db):
+    needs(db.server, 16)
+    db.execute(
+        "CREATE TABLE sales (id int PRIMARY KEY, tax int GENERATED ALWAYS AS (id * 2) STORED)"
+        " PARTITION BY LIST (id); CREATE TABLE home PARTITION OF sales DEFAULT"
+    )
+    pipeline.sync()
+    db.execute(
+        "CREATE TABLE away PARTITION OF sales (tax GENERATED ALWAYS AS (id * 3) STORED) FOR VALUES IN (7)"
+    )
+    if db.server.version < 18:
+        assert "its own expression for tax" in pipeline.sync(status=1).stderr
+    else:
+        pipeline.sync()
+        db.execute("INSERT INTO sales VALUES (1), (7)")
+        assert not pipeline.sync().truncated
+        pipeline.assert_equal("sales")
 
 
 def test_generated_columns_and_new_constraints(pipeline, db, rtdw):
+    needs(db.server, 18)
     db.execute(
         """CREATE TABLE posts (
             id int PRIMARY KEY, views int, body text,
@@ -59,6 +78,7 @@ def test_generated_columns_and_new_constraints(pipeline, db, rtdw):
 
 
 def test_a_failover_keeps_the_slot_and_an_idle_timeout_does_not(own_server, rtdw):
+    needs(own_server, 18)
     db = own_server.database()
     db.execute(ITEMS, "SELECT pg_create_physical_replication_slot('standby')")
     with running_server(standby_of=db, hot_standby_feedback="on", **FAST) as standby:

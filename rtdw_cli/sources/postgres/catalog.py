@@ -30,6 +30,7 @@ class Part(Struct):
     file: int
     attached: str
     identity: str
+    expressions: dict[str, str]  # of a partition's stored generated columns
     key: tuple[str, ...]  # a deferrable one may collide in mid-transaction, so it doesn't count
 
 

@@ -26,6 +26,11 @@ parts AS (
         'file', c.relfilenode::int8,
         'attached', attached,
         'identity', c.relreplident,
+        'expressions', (
+            SELECT coalesce(json_object_agg(attname, pg_get_expr(adbin, adrelid)), '{}')
+            FROM pg_attrdef JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
+            WHERE c.relispartition AND adrelid = c.oid AND attgenerated = 's'
+        ),
         'key', ARRAY(
             SELECT attname
             FROM pg_index, unnest(indkey::int2[]) WITH ORDINALITY AS k (number, place), pg_attribute

@@ -142,6 +142,13 @@ class Survey:
         computed = {each.name for each in relation.attributes if self._is_computed(each)}
         if odd := [part.sql_name for part in relation.leaves if part.kind != "r" or not part.is_logged]:
             return Problem("has a partition whose changes are not logged.", f"Detach {', '.join(odd)}.")
+        for each in relation.attributes:
+            for part in relation.leaves if each.name in computed else ():
+                if part.expressions.get(each.name, each.expression) != each.expression:
+                    return Problem(
+                        f"has a partition with its own expression for {each.name}, which the log leaves out.",
+                        f"Give {part.sql_name} its parent's expression, or upgrade to PostgreSQL 18.",
+                    )
         lacking = [
             part
             for part in relation.leaves
