@@ -53,3 +53,8 @@ def test_a_bad_line_has_its_cause_named(line, cause):
     events = Reader(ReadOptions()).read([b'{"a":0}\n' + line], "f", "t")
     [reject] = [each for event in events if isinstance(event, Batch) for each in event.rejects.values()]
     assert cause in reject.reason
+
+
+def test_capture_does_not_wait_in_silence_on_lines_that_end_with_cr(rtdw):
+    (rtdw.folder / "t.ndjson").write_bytes(LINES.replace("\n", "\r").encode())
+    assert "CR alone" in rtdw.shell("rtdw-capture t.ndjson | rtdw-load", status=65).stderr

@@ -95,7 +95,7 @@ class Decoder(ABC):
         try:
             _JSON.decode(last.text)
         except (ValueError, RecursionError):
-            return False
+            return b"}\r{" in last.data  # no LF will come, so let it be rejected with the cause
         return True
 
     def retractions(self, last: Block) -> Iterator[Event]:
