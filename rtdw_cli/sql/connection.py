@@ -1,5 +1,6 @@
 """DuckDB connections, set up one way everywhere."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,18 +47,15 @@ def make_room(connection: Connection) -> bool:
 
 def run_with_room(connection: Connection, sql: str) -> list[Any]:
     """Run a statement, with more than the budget if it must."""
+    with suppress(duckdb.OutOfMemoryException):
+        return connection.execute(sql).fetchall()
     [(budget, threads)] = connection.execute(
         "SELECT current_setting('memory_limit'), current_setting('threads')"
     ).fetchall()
-    has_grown = False
     try:
-        while True:
-            try:
+        while make_room(connection):
+            with suppress(duckdb.OutOfMemoryException):
                 return connection.execute(sql).fetchall()
-            except duckdb.OutOfMemoryException:
-                if not make_room(connection):
-                    raise
-                has_grown = True
+        return connection.execute(sql).fetchall()
     finally:
-        if has_grown:
-            connection.execute(f"SET memory_limit = '{budget}'; SET threads = {threads}")
+        connection.execute(f"SET memory_limit = '{budget}'; SET threads = {threads}")

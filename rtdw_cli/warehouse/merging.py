@@ -82,6 +82,8 @@ class EraSweep:
         return ranges, [*([file] for file in files), []]
 
     def _counts(self, ranges: Ranges, files: list[File]) -> dict[int, int]:
+        if not ranges.cuts:  # those that a sweep has already taken count too, which does no harm
+            return {0: sum(segment.rows for segment, _ in files)}
         query = f"SELECT {ranges.slot()} AS slot, count(*) FROM {self._era.scan(files, DELTA)} GROUP BY slot"
         return dict(self._era.connection.execute(query).fetchall())
 
@@ -95,22 +97,30 @@ class EraSweep:
         """Replace the base files of a key range with new ones that have its changes."""
         self._take(base)
         era = replace(self._era, files=[*base, *self._era.of_kind(DELTA, REALTIME, CLOSED)], where=within)
-        pieces = even_pieces(era, changes + sum(segment.rows for segment, _ in base), self._file_rows)
-        with split(self._warehouse, era, pieces) as each:
-            for piece in each:
-                versions = piece.unmerged_versions()
-                # Only the versions have their times raised, but the present is quicker to find.
-                current = (
-                    f"(FROM {versions} WHERE _end_seq IS NULL)" if era.table.disordered else piece.present()
-                )
-                self._write(self._era, BASE, current, order=None if era.is_bag else era.keys)
-                self._write(self._era, CLOSED, f"(FROM {versions} WHERE _end_seq IS NOT NULL)")
-                self._advance(changes // len(each))
+        rows = changes + sum(segment.rows for segment, _ in base)
+        with split(self._warehouse, era, even_pieces(era, rows, self._file_rows)) as pieces:
+            kept = 0
+            for piece in pieces:
+                kept += self._write(self._era, BASE, _current(piece), order=None if era.is_bag else era.keys)
+                self._advance(changes // len(pieces))
+            for piece in pieces if kept < rows else ():  # else each change brought a new key
+                ended = f"(FROM {piece.unmerged_versions()} WHERE _end_seq IS NOT NULL)"
+                self._write(self._era, CLOSED, ended)
 
     def _take(self, files: list[File]) -> None:
         self._warehouse.verify(segment for segment, _ in files)
         self._rewrite.removed += [segment for segment, _ in files]
 
-    def _write(self, era: Era, kind: str, relation: str, order: str | None = None) -> None:
-        if written := write_segment(self._warehouse, era, kind, relation, order):
+    def _write(self, era: Era, kind: str, relation: str, order: str | None = None) -> int:
+        """Returns how many rows it wrote."""
+        written = write_segment(self._warehouse, era, kind, relation, order)
+        if written:
             self._rewrite.added.append(self._warehouse.seal(written))
+        return written.segment.rows if written else 0
+
+
+def _current(era: Era) -> str:
+    """Only the versions have their times raised, but the present is quicker to find."""
+    if era.table.disordered:
+        return f"(FROM {era.unmerged_versions()} WHERE _end_seq IS NULL)"
+    return era.present()

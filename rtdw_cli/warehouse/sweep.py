@@ -2,9 +2,12 @@
 
 import time
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
 from rtdw_cli.errors import TryAgain
+from rtdw_cli.interrupts import RUNNING
 from rtdw_cli.progress import Report, unreported
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.warehouse import locks, past
@@ -14,6 +17,8 @@ from rtdw_cli.warehouse.merging import WORTH_MERGING, EraSweep, Rewrite
 from rtdw_cli.warehouse.records import DELTA, REALTIME
 
 _MEMORY = "550MB"
+_SMALL_BYTES = 4 << 20
+_SIDE_BY_SIDE = 3  # one waits for the disk
 
 
 class Swept(NamedTuple):
@@ -64,18 +69,7 @@ def _sweep(warehouse: Warehouse, report: Report, fully: Collection[str] | None =
             for era in Era.all(connection, table, snapshot.files(name))
             if era.of_kind(*due)
         ]
-        sizes = [sum(segment.rows for segment, _ in era.of_kind(REALTIME)) for era in eras]
-        rewrites: list[Rewrite] = []
-        for index, era in enumerate(eras):
-            done, limit = sum(sizes[:index]), sum(sizes[: index + 1])
-
-            def advance(rows: int, name: str = era.table.name, limit: int = limit) -> None:
-                nonlocal done
-                done = min(done + rows, limit - 1)
-                report(name, done, sum(sizes))
-
-            advance(0)
-            rewrites.append(EraSweep(warehouse, era, advance, worth).run())
+        rewrites = _sweep_eras(warehouse, eras, worth, report)
         removed = [segment for rewrite in rewrites for segment in rewrite.removed]
         with catalog.transaction():
             if not catalog.has_segments(removed):
@@ -86,4 +80,32 @@ def _sweep(warehouse: Warehouse, report: Report, fully: Collection[str] | None =
                 catalog.mark_swept(table_id, snapshot.seq)
             if fully is None:
                 catalog.put_entry("sweep", "last", {"seq": snapshot.seq, "at": time.time()})
-    return Swept(snapshot.seq, sum(sizes))
+    return Swept(snapshot.seq, sum(map(_changes, eras)))
+
+
+def _sweep_eras(warehouse: Warehouse, eras: list[Era], worth: float, report: Report) -> list[Rewrite]:
+    """A large era keeps DuckDB's threads and memory busy alone. Small ones go side by side."""
+    done, total = 0, sum(map(_changes, eras))
+
+    def sweep(era: Era) -> Rewrite:
+        def advance(rows: int) -> None:
+            nonlocal done
+            done += rows
+            report(era.table.name, min(done, total - 1), total)
+
+        advance(0)
+        with era.connection.cursor() as own:
+            RUNNING.add(own)
+            return EraSweep(warehouse, replace(era, connection=own), advance, worth).run()
+
+    with ThreadPoolExecutor(_SIDE_BY_SIDE) as threads:
+        rewrites = list(threads.map(sweep, filter(_is_small, eras)))
+    return rewrites + [sweep(era) for era in eras if not _is_small(era)]
+
+
+def _changes(era: Era) -> int:
+    return sum(segment.rows for segment, _ in era.of_kind(REALTIME))
+
+
+def _is_small(era: Era) -> bool:
+    return sum(segment.size for segment, _ in era.files) < _SMALL_BYTES

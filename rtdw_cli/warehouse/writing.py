@@ -43,20 +43,22 @@ def write_segment(
     scan = Era(era.connection, era.table._replace(swept_seq=-1), era.number, []).scan([(segment, path)], kind)
     deletes = "count(*) FILTER (_deleted)" if kind in (REALTIME, DELTA) else "0"
     last = "_end_seq" if kind == CLOSED else "_seq"
-    [(deleted, first_seq, last_seq)] = era.connection.execute(
-        f"SELECT {deletes}, min(_seq), max({last}) FROM {scan}"
+    bounds = f"[{_extreme_key(era, 'min')}, {_extreme_key(era, 'max')}]" if kind == BASE else "NULL"
+    [(deleted, first_seq, last_seq, ends)] = era.connection.execute(
+        f"SELECT {deletes}, min(_seq), max({last}), {bounds} FROM {scan}"
     ).fetchall()
-    segment = segment._replace(deletes=deleted, first_seq=first_seq, last_seq=last_seq)
-    if kind == BASE:
-        as_text = ", ".join(f"{name}::VARCHAR" for name in era.key)
-        ends = (
-            f"SELECT {as_text} FROM (SELECT {era.keys} FROM {scan} ORDER BY ALL {way} LIMIT 1)"
-            for way in ("ASC", "DESC")
-        )
-        segment = segment._replace(
-            bounds=json.dumps([era.connection.execute(end).fetchone() for end in ends])
-        )
+    segment = segment._replace(
+        deletes=deleted, first_seq=first_seq, last_seq=last_seq, bounds=ends and json.dumps(ends)
+    )
     return Written(segment, path)
+
+
+def _extreme_key(era: Era, extreme: str) -> str:
+    """The lowest or highest key, as a list of texts."""
+    if len(era.key) == 1:  # several times as fast as a row of one
+        return f"[{extreme}({era.keys})::VARCHAR]"
+    parts = (f"{extreme}(row({era.keys}))[{place + 1}]::VARCHAR" for place in range(len(era.key)))
+    return f"[{', '.join(parts)}]"
 
 
 def row_group_rows(era: Era, kind: str) -> int:
