@@ -28,6 +28,10 @@ _PIPE_BYTES = 1 << 20
 _FIRST_BYTES = 256 << 10  # the first block settles the types, the slow way
 _TAIL_BYTES = 16 << 10
 _REFILL_SECONDS = 0.01
+_BYTES_A_COLUMN = 32 << 10
+_MOST_GROWTH = 6
+_SAMPLED_LINES = 64
+_LINE = re.compile(rb'\n\{(?:"_table": ?"([^"]*)")?.*')
 _CODECS = {
     "gzip": rb"\x1f\x8b",
     "zstd": rb"\x28\xb5",
@@ -41,6 +45,18 @@ def widen_pipe(descriptor: int) -> None:
     """The usual 64 kB would make both ends take turns. This is a no-op on anything but a Linux pipe."""
     with contextlib.suppress(OSError, AttributeError):
         fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+
+def block_bytes(columns: int, least: int = BLOCK_BYTES) -> int:
+    """Each column of each table in a block costs the same few calls, so many need a larger block to pay."""
+    return min(max(columns * _BYTES_A_COLUMN, least), least * _MOST_GROWTH)
+
+
+def _columns_in(chunk: bytes) -> int:
+    """About how many its tables have between them, from a sample of its lines."""
+    starts = range(0, len(chunk), len(chunk) // _SAMPLED_LINES)
+    lines = (_LINE.search(chunk, start, start + _TAIL_BYTES) for start in starts)
+    return sum({line[1]: line[0].count(b'":') for line in lines if line}.values())
 
 
 def codec_of(head: bytes) -> str | None:
@@ -152,7 +168,10 @@ class Input:
             elif codec:
                 read = pa.CompressedInputStream(pa.PythonFile(self, "r"), codec).read
             try:
-                yield from iter(lambda: read(BLOCK_BYTES), b"")
+                size = BLOCK_BYTES
+                while chunk := read(size):
+                    yield chunk
+                    size = block_bytes(_columns_in(chunk)) if len(chunk) >= _FIRST_BYTES // 2 else size
             except (OSError, EOFError, lzma.LZMAError) as error:
                 if getattr(error, "errno", None):
                     raise

@@ -26,6 +26,7 @@ from rtdw_cli.warehouse.records import HELD, REJECTS
 from rtdw_cli.warehouse.sources import OpenSource, Sources
 
 _LONGEST_DELAY = 0.25  # seconds for which whole transactions may wait for others, while input is plentiful
+_DELAY_A_TABLE = 0.004  # or, for a commit to hundreds of tables, several times what that takes
 _SHOWN_REJECTS = 3
 
 
@@ -61,6 +62,7 @@ class Loader:
         self._sources = Sources(warehouse.catalog)
         self._unfinished: Batch | None = None  # rows after the last commit line, kept out of `pending`
         self._line_shift = self._last_line = 0
+        self._delay = _LONGEST_DELAY
         self._holders: set[str] = set()  # the sources whose next commit leaves held files to remove
         self._start_afresh()
 
@@ -121,7 +123,7 @@ class Loader:
 
     def _is_due(self, event: Event) -> bool:
         may_end = isinstance(event, Batch) and not event.continues
-        is_late = may_end and time.monotonic() - self._since > _LONGEST_DELAY
+        is_late = may_end and time.monotonic() - self._since > self._delay
         return self._is_whole and (isinstance(event, Pause) or is_late)
 
     def _take(self, event: Event) -> None:
@@ -316,6 +318,7 @@ class Loader:
         on_strays = counted.note_rejects if self._sources.open or self.is_feed else None
         tables = self._committer.commit(pending, seqs, lambda seq: self._sources.store(), on_strays)
         self._folder.committed(tables)
+        self._delay = max(_LONGEST_DELAY, len(tables) * _DELAY_A_TABLE)
         if released:
             self._holders -= released
             self._warehouse.collect_garbage()
