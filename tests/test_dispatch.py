@@ -6,6 +6,7 @@ import hmac
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import time
@@ -17,6 +18,7 @@ from rtdw_cli.errors import UsageError
 from rtdw_cli.serving.dispatch import backlog, gathering, matching, routing, targets
 from rtdw_cli.serving.dispatch.running import Request, run_dispatch
 from rtdw_cli.serving.dispatch.subscriptions import read_subscriptions
+from rtdw_cli.serving.dispatch.targets import route
 from tests.dispatching import Receiver, received, subscribe
 from tests.toolkit import eventually, parse
 
@@ -255,17 +257,57 @@ def test_a_restored_warehouse_is_noticed_and_reuses_no_key(rtdw):
 def test_an_erased_row_leaves_the_letters_and_is_never_escalated(rtdw):
     def subscriptions(after):
         late = {"start": True, "after": after, "columns": ["city"], "file": "late.out"}
-        subscribe(rtdw, refusing={"start": True, "command": "exit 65"}, late=late)
+        keyless = {"start": True, "columns": ["city"], "command": "cat >> tried; exit 65"}
+        subscribe(rtdw, refusing={"start": True, "command": "exit 65"}, late=late, keyless=keyless)
 
     load(rtdw, [{"id": 1, "name": "forgotten", "city": "Oslo"}, {"id": 2, "name": "kept", "city": "Oslo"}])
     subscriptions("1h")
-    assert run_here(rtdw).dead == 2
+    assert run_here(rtdw).dead == 4
     rtdw.run("admin", "erase", "orders", "--where", "id = 1")
     assert not any(b"forgotten" in path.read_bytes() for path in rtdw.warehouse.rglob("*") if path.is_file())
     subscriptions("1ms")
     run_here(rtdw)
     assert received(rtdw, "late.out", "_op", "id", "city") == [("insert", None, "Oslo")]
-    assert rtdw.rows("select line::json->>'name' from dispatch.dead_letters") == [("kept",)]
+    letters = "select line::json->>'id', line::json->>'name' from dispatch.dead_letters order by subscription"
+    assert rtdw.rows(letters) == [("2", None), ("2", "kept")]
+    rtdw.run("dispatch", "subs.toml", "--replay", "--only", "keyless", status=65)
+    assert received(rtdw, "tried", "id", "city") == [(None, "Oslo")] * 3
+
+
+def test_stdout_is_shared_with_the_shell_and_a_row_keeps_its_own_delivery(rtdw):
+    load(rtdw, [{"id": 1, "_delivery": "earlier"}])
+    subscribe(rtdw, out={"start": True, "file": "-"})
+    rtdw.shell("""(echo '{"id": 0}'; rtdw-dispatch subs.toml; echo '{"id": 2}') > out""")
+    assert received(rtdw, "out", "id", "_delivery_2") == [(0, None), (1, "earlier"), (2, None)]
+    subscribe(rtdw, unread={"start": True, "file": "-"})
+    assert rtdw.shell("rtdw-dispatch subs.toml -f | true").stderr == ""
+    assert rtdw.shell("rtdw-dispatch subs.toml").stdout.count("earlier") == 1
+
+
+def test_a_webhook_goes_through_the_usual_proxy_unless_it_is_local_or_exempt(rtdw, monkeypatch):
+    def send(url):
+        subscribe(rtdw, hook={"webhook": url})
+        [subscription] = read_subscriptions(rtdw.folder / "subs.toml")
+        subscription.target.send(targets.Message("key", b"{}\n"))
+
+    with Receiver() as proxy, Receiver() as server:
+        for scheme in ("http", "https"):
+            monkeypatch.setenv(f"{scheme}_proxy", f"http://me:p%40ss@{proxy.address}")
+        monkeypatch.setenv("no_proxy", "")
+        send(f"http://{server.address}/local")
+        monkeypatch.setattr(route, "_THIS_MACHINE", re.compile("nothing"))
+        send(f"http://{server.address}/far")
+        with pytest.raises(targets.Undelivered, match=f"^HTTP 501 .*through the proxy {proxy.address}$"):
+            send(f"https://{server.address}/far")  # this proxy makes no tunnels
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        send(f"http://{server.address}/exempt")
+    assert [(each.path, each.headers["Proxy-Authorization"]) for each in proxy.requests] == [
+        (f"http://{server.address}/far", "Basic bWU6cEBzcw==")
+    ]
+    assert [(each.path, each.headers["Proxy-Authorization"]) for each in server.requests] == [
+        ("/local", None),
+        ("/exempt", None),
+    ]
 
 
 class Recorder(targets.StreamTarget):

@@ -1,9 +1,13 @@
 """rtdw-dispatch on stdin, and rows that persist: actions set off by rtdw-watch and rtdw-trend."""
 
+import os
 import shlex
 import signal
+import subprocess
 import time
 from datetime import UTC, datetime, timedelta
+
+import pytest
 
 from tests.dispatching import received, subscribe
 from tests.toolkit import ROOT, eventually, ndjson
@@ -92,8 +96,11 @@ def test_departures_of_rtdw_trend_page_once(rtdw):
         rtdw,
         page={"where": "until is null", "on": "enter", "file": "paged"},
         supervisor={"where": "until is null", "after": "1ms", "file": "told"},
+        vague={"where": "direction is not null", "after": "1ms", "file": "vague"},
     )
-    rtdw.run("dispatch", "subs.toml", "--stdin", "--key", "departure", stdin=reports)
+    for _ in range(2):  # as from cron, with no cursor
+        rtdw.run("dispatch", "subs.toml", "--stdin", stdin=reports)
+    assert received(rtdw, "vague", "city") == received(rtdw, "told", "city")
     assert received(rtdw, "paged", "city") == starts and starts
     assert sorted(received(rtdw, "told", "city")) == sorted(
         (city,) for e, city in last.values() if e == "start"
@@ -131,3 +138,33 @@ def test_capture_asks_the_spool_so_each_line_is_dispatched_once(rtdw):
     rtdw.shell(f"""echo '{{"n": 2}}' >> clicks.ndjson; {pipeline}""")
     assert received(rtdw, "all", "_table", "n") == [("clicks", 1), ("clicks", 2)]
     assert "-w " in rtdw.shell(pipeline.replace(" -w subs.spool", ""), status=75).stderr
+
+
+@pytest.mark.parametrize("options", [(), ("--key", "id")], ids=["journal", "mirror"])
+def test_a_spool_keeps_changes_only_until_all_have_had_them(rtdw, options):
+    def dispatch(numbers, status=0):
+        rows = ndjson({"id": n % 10, "n": n} for n in numbers)
+        rtdw.run("dispatch", "subs.toml", "--stdin", "--patience", "0", *options, stdin=rows, status=status)
+        return rtdw.value("select count(*) from history.stdin", "-w", "subs.spool")
+
+    subscribe(rtdw, live={"where": "n % 10000 = 0", "file": "live"}, dead={"file": "later/dead"})
+    assert dispatch(range(30_000), status=75) == 30_000
+    (rtdw.folder / "later").mkdir()
+    assert dispatch([30_000]) <= 11
+    dispatch([40_000])
+    assert received(rtdw, "later/dead", "n") == [(n,) for n in (*range(30_001), 40_000)]
+    assert {n for (n,) in received(rtdw, "live", "n")} == set(range(0, 40_001, 10_000))
+    rtdw.run("admin", "check", "-w", "subs.spool")
+
+
+def test_erasing_in_a_spool_sends_nothing_again(rtdw):
+    subscribe(rtdw, all={"file": "all"}, refusing={"columns": ["pay"], "command": "exit 65"})
+    following = rtdw.start("exec rtdw-dispatch subs.toml --stdin", stdin=subprocess.PIPE)
+    os.write(following.stdin.fileno(), ndjson([{"id": 1, "pay": 987654321}, {"id": 2, "pay": 5}]).encode())
+    letters = "rtdw-dispatch subs.toml --stdin --dead-letters"
+    eventually(lambda: received(rtdw, "all") and rtdw.shell(letters).stdout.count("\n") == 2)
+    rtdw.run("admin", "erase", "stdin", "--where", "id = 1", "-w", "subs.spool")
+    os.write(following.stdin.fileno(), ndjson([{"id": 3, "pay": 6}]).encode())
+    eventually(lambda: (3,) in received(rtdw, "all", "id"))
+    assert received(rtdw, "all", "id") == [(1,), (2,), (3,)]
+    assert "987654321" not in rtdw.shell(letters).stdout

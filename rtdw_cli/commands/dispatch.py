@@ -89,7 +89,7 @@ def dispatch(
     Examples:
       rtdw-dispatch subscriptions.toml -f
       rtdw-watch -f -q delays.sql | rtdw-dispatch alerts.toml --stdin
-      rtdw-trend sales_1h -f | rtdw-dispatch trends.toml --stdin --key departure
+      rtdw-trend sales_1h -f | rtdw-dispatch trends.toml --stdin
       rtdw-dispatch --list
       rtdw-dispatch subscriptions.toml --replay --only billing
     """

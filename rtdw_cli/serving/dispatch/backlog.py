@@ -3,9 +3,11 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,9 +16,11 @@ from rtdw_cli.faults import fault_point
 from rtdw_cli.serving.dispatch.subscriptions import Subscription
 from rtdw_cli.serving.dispatch.targets import Message
 from rtdw_cli.stream.arrays import Indices, joined_bytes, whole
+from rtdw_cli.stream.shape import distinct_names
 from rtdw_cli.stream.spelling import Piece, concatenate
 
 _MOST_BYTES = 64 << 20  # past this the log itself is the queue, and is read again later
+_UNPACKED_AT_ONCE = 256
 
 
 class Position(NamedTuple):
@@ -24,6 +28,13 @@ class Position(NamedTuple):
 
     seq: int
     number: int = 0
+
+
+class _Change(NamedTuple):
+    seq: int
+    number: int
+    mark: str
+    line: str
 
 
 class Backlog:
@@ -37,8 +48,10 @@ class Backlog:
         self._new_file = new_file
         self._lock = threading.Lock()
         self._parcels: deque[tuple[pa.Table | Path, int]] = deque()  # with their sizes
-        self._head: pa.Table | None = None
-        self._size = self._in_memory = self._taken = 0
+        self._head: pa.Table | None = None  # the parcel that has been opened
+        self._next: deque[_Change] = deque()  # taken from it, for targets that get a few at a time
+        self._last = start  # of the message that is out
+        self._size = self._in_memory = 0
         self._counted = Position(0)
         self._delivered = start
         self.end = start  # all before this has been added
@@ -51,7 +64,7 @@ class Backlog:
 
     @property
     def is_empty(self) -> bool:
-        return self._head is None and not self._parcels
+        return not self._next and self._head is None and not self._parcels
 
     @property
     def is_full(self) -> bool:
@@ -91,28 +104,15 @@ class Backlog:
     def peek(self) -> Message | None:
         """The next message. It never spans transactions, so that every run cuts the same ones."""
         with self._lock:
-            if self._head is None and not self._extend():
-                return None
-            assert self._head is not None
-            if self._subscription.is_bulk:
-                return self._bulk(self._head)
-            batch, seq = self._subscription.batch, self._head["seq"][0].as_py()
-            while len(self._head) < batch and self._head["seq"][-1].as_py() == seq:
-                if not self._extend():
-                    if self.end.seq == seq:
-                        return None  # more of its transaction may come
-                    break
-            self._taken = int(np.searchsorted(self._head["seq"][:batch].to_numpy(), seq, "right"))
-            rows = self._head[: self._taken]
-        key = concatenate(self._keys(rows[:1]))[0].as_py() + (f"x{len(rows)}" if batch > 1 else "")
-        return Message(key, joined_bytes(whole(rows["line"])).to_pybytes())
+            return self._bulk() if self._subscription.is_bulk else self._few(self._subscription.batch)
 
     def done(self, message: Message) -> None:
         with self._lock:
-            assert self._head is not None
-            last, rest = self._head[self._taken - 1 : self._taken], self._head[self._taken :]
-            self._head = rest if len(rest) else None
-            self._delivered = Position(last["seq"][0].as_py(), last["number"][0].as_py() + 1)
+            if self._subscription.is_bulk:
+                self._head = None
+            while self._next and self._next[0][:2] <= self._last:
+                self._next.popleft()
+            self._delivered = Position(self._last.seq, self._last.number + 1)
 
     def discard(self) -> None:
         with self._lock:
@@ -121,18 +121,33 @@ class Backlog:
                     stored.unlink()
             self._parcels.clear()
 
-    def _bulk(self, rows: pa.Table) -> Message:
-        self._taken, keys = len(rows), concatenate(self._keys(rows))
-        lines = with_keys(whole(rows["line"]), keys)
-        return Message(keys[0].as_py(), joined_bytes(lines).to_pybytes())
+    def _bulk(self) -> Message | None:
+        if (rows := self._opened()) is None:
+            return None
+        seqs, numbers = whole(rows["seq"]), whole(rows["number"])
+        self._last = Position(seqs[-1].as_py(), numbers[-1].as_py())
+        place = ["-", seqs.cast(pa.string()), "-", numbers.cast(pa.string())]
+        keys = concatenate([self._subscription.selection, whole(rows["mark"]), *place])
+        return Message(keys[0].as_py(), joined_bytes(with_keys(whole(rows["line"]), keys)).to_pybytes())
 
-    def _keys(self, rows: pa.Table) -> list[Piece]:
-        seqs, numbers = (whole(rows[name]).cast(pa.string()) for name in ("seq", "number"))
-        return [self._subscription.selection, whole(rows["mark"]), "-", seqs, "-", numbers]
+    def _few(self, batch: int) -> Message | None:
+        while len(self._next) < batch and (rows := self._opened()) is not None:
+            some, rest = rows[:_UNPACKED_AT_ONCE], rows[_UNPACKED_AT_ONCE:]
+            self._next += map(_Change, *(column.to_pylist() for column in some.columns))
+            self._head = rest if len(rest) else None
+        if not self._next:
+            return None
+        seq, number, mark, _ = self._next[0]
+        changes = list(takewhile(lambda change: change.seq == seq, islice(self._next, batch)))
+        if len(changes) < batch and self.end.seq == seq:
+            return None  # more of its transaction may come
+        self._last = Position(seq, changes[-1].number)
+        key = f"{self._subscription.selection}{mark}-{seq}-{number}" + f"x{len(changes)}" * (batch > 1)
+        return Message(key, "".join(change.line for change in changes).encode())
 
-    def _extend(self) -> bool:
-        if not self._parcels:
-            return False
+    def _opened(self) -> pa.Table | None:
+        if self._head is not None or not self._parcels:
+            return self._head
         stored, size = self._parcels[0]
         if isinstance(stored, Path):
             parcel = pa.ipc.open_stream(stored.read_bytes()).read_all()
@@ -140,10 +155,10 @@ class Backlog:
         else:
             parcel = stored
             self._in_memory -= size
-        self._head = parcel if self._head is None else pa.concat_tables([self._head, parcel])
+        self._head = parcel
         self._parcels.popleft()
         self._size -= size
-        return True
+        return parcel
 
     def _spilled(self, parcel: pa.Table) -> Path:
         path = self._new_file()
@@ -155,5 +170,14 @@ class Backlog:
 
 def with_keys(lines: pa.Array, keys: Piece) -> pa.Array:
     """A file has no headers, so each line carries its idempotency key."""
+    if pc.any(pc.match_substring(lines, '"_delivery":')).as_py():  # rows that an earlier dispatch wrote
+        lines = pa.array(map(_making_way, lines.to_pylist()), pa.string())
     unclosed = pc.binary_slice(lines.view(pa.binary()), 0, -len("}\n")).view(pa.string())
     return concatenate([unclosed, ',"_delivery":"', keys, '"}\n'])
+
+
+def _making_way(line: str) -> str:
+    members = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
+    names = distinct_names(members, ["_delivery"]) if "_delivery" in members else members
+    spelled = (new if old == "_delivery" else old for old, new in zip(members, names, strict=True))
+    return msgspec.json.encode(dict(zip(spelled, members.values(), strict=True))).decode() + "\n"

@@ -13,12 +13,20 @@ from rtdw_cli.errors import Failure
 from rtdw_cli.serving.dispatch.backlog import Backlog
 from rtdw_cli.serving.dispatch.crew import Crew
 from rtdw_cli.serving.dispatch.ledger import Ledger, Progress, Trouble
+from rtdw_cli.serving.dispatch.lines import lines_with_columns
 from rtdw_cli.serving.dispatch.subscriptions import Subscription
 from rtdw_cli.serving.dispatch.tables import DEAD_LETTERS, WAITING
 from rtdw_cli.serving.dispatch.targets import Message, MessageTarget, Undelivered
 from rtdw_cli.serving.dispatch.waitlist import Waitlist
 
 _LONGEST_PAUSE = 24 * 3600  # whatever a target asks for
+
+
+def send(subscription: Subscription, message: Message, is_letter: bool = False) -> None:
+    assert isinstance(subscription.target, MessageTarget)
+    if subscription.is_narrowed_late or (is_letter and subscription.columns):
+        message = Message(message.key, lines_with_columns(message.lines, subscription.columns))
+    subscription.target.send(message)
 
 
 @dataclass
@@ -134,12 +142,10 @@ class MessageCourier(Courier):
                 self._office.ledger.note(self.subscription, progress)
 
     def _step(self) -> bool:
-        target = self.subscription.target
-        assert isinstance(target, MessageTarget)
         if (message := self.queue.peek()) is None:
             return False
         try:
-            target.send(message)
+            send(self.subscription, message)
         except Undelivered as error:
             attempts, most = self.trouble.failures + 1, self.subscription.attempts
             if self._office.is_closing or not most or (attempts < most and not error.is_final):
@@ -151,8 +157,7 @@ class MessageCourier(Courier):
         self.queue.done(message)
         self._succeeded()
         self.note()
-        # An action is recorded before the next is taken. Lines in a file can wait a moment for company.
-        self._office.ledger.save(may_wait=self.subscription.is_bulk)
+        self._office.ledger.save(may_wait=not self.subscription.target.IS_ACTION)
         return True
 
     def _bury(self, message: Message, reason: str, attempts: int) -> None:

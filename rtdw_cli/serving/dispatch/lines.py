@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
 from rtdw_cli.stream.arrays import Indices, whole
 from rtdw_cli.stream.events import DELETE, UPDATE, Rows
 from rtdw_cli.stream.shape import Shape
+
+_MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 def as_seen(rows: Rows, places: Indices, ops: Indices) -> Rows:
@@ -36,6 +39,19 @@ def with_columns(rows: Rows, columns: tuple[str, ...]) -> Rows:
         fields = [whole(rows.before.field(name)) for name in names]
         before = pa.StructArray.from_arrays(fields, names, mask=rows.before.is_null())
     return replace(rows, shape=shape, values=rows.values.select(names), before=before)
+
+
+def lines_with_columns(lines: bytes, columns: tuple[str, ...]) -> bytes:
+    """As `with_columns`, for changes that are already spelled."""
+    names = ("_table", "_op", "_tx", "_ts", *columns, "_before", "_delivery")
+    changes = []
+    for members in _MEMBERS.decode_lines(lines):
+        change: dict[str, object] = {name: members[name] for name in names if name in members}
+        if "_before" in change:
+            old = _MEMBERS.decode(members["_before"])
+            change["_before"] = {name: old[name] for name in columns if name in old}
+        changes.append(change)
+    return msgspec.json.Encoder().encode_lines(changes)
 
 
 def narrowed(shape: Shape, columns: tuple[str, ...]) -> Shape:

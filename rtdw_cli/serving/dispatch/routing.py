@@ -3,9 +3,11 @@
 import hashlib
 import itertools
 import time
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -62,8 +64,9 @@ class Router:
         for member, each in enumerate(self._subscriptions):
             self._takes[member, list(each.ops)] = True
         self._is_timed = np.array([bool(each.after) for each in self._subscriptions], np.bool_)
-        self._views = list(dict.fromkeys(each.columns for each in self._subscriptions))
-        self._view_of = np.array([self._views.index(each.columns) for each in self._subscriptions], np.int64)
+        views = [(each.columns, each.is_narrowed_late) for each in self._subscriptions]
+        self._views = list(dict.fromkeys(views))
+        self._view_of = np.array(list(map(self._views.index, views)), np.int64)
         self._active = np.zeros(len(couriers), np.bool_)
         self._tables: dict[str, Table] = {}
         self._members: dict[str, Indices] = {}  # by table, those that want it and fit it
@@ -227,7 +230,10 @@ class Router:
         for view, chosen in groups(self._view_of[hits.members]).items():
             members, places, ops = (each[chosen] for each in hits)
             distinct, among = np.unique(places * len(OPS) + ops, return_inverse=True)
-            seen = with_columns(as_seen(rows, *np.divmod(distinct, len(OPS))), self._views[view])
+            columns, is_narrowed_late = self._views[view]
+            if is_narrowed_late:
+                columns = (*columns, *rows.shape.key) if rows.shape.key else ()
+            seen = with_columns(as_seen(rows, *np.divmod(distinct, len(OPS))), columns)
             seqs = rows.tx.to_numpy()[places]
             self._found.append(_Found(members, rows.lines[places], seqs, among, row_lines(seen)))
 
@@ -271,6 +277,10 @@ class Router:
 
     def _marks(self, seqs: Indices) -> pa.Array:
         distinct, among = np.unique(seqs, return_inverse=True)
-        stamps = (self._warehouse.catalog.stamp(seq) + self._erasures for seq in distinct.tolist())
-        marks = [hashlib.sha256(stamp.encode()).hexdigest()[:12] for stamp in stamps]
+        stamp = cache(self._warehouse.catalog.stamp)
+        marks: list[str] = []
+        while len(marks) < len(distinct):  # a writer's commits share a stamp, so few are looked up
+            first = stamp(int(distinct[len(marks)]))
+            end = bisect_left(distinct, True, len(marks), key=lambda seq: stamp(int(seq)) != first)
+            marks += [hashlib.sha256((first + self._erasures).encode()).hexdigest()[:12]] * (end - len(marks))
         return pa.array(marks, pa.string()).take(among)

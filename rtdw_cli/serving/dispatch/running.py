@@ -16,6 +16,7 @@ from rtdw_cli.serving.dispatch.spool import Spooler
 from rtdw_cli.serving.dispatch.streaming import StreamCourier
 from rtdw_cli.serving.dispatch.subscriptions import Subscription
 from rtdw_cli.serving.dispatch.targets import StreamTarget
+from rtdw_cli.serving.dispatch.trimming import trim
 from rtdw_cli.serving.dispatch.waitlist import Waitlist
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.folder import Warehouse
@@ -70,7 +71,11 @@ def run_dispatch(folder: Path, request: Request) -> Outcome:
                 closing(_Run(warehouse, Ledger(own), request, subscriptions)) as run,
             ):
                 if run.deliver():
-                    return run.outcome(taken)
+                    outcome = run.outcome(taken)
+                    break
+        if request.spooler:
+            trim(warehouse)
+        return outcome
 
 
 class _Run:

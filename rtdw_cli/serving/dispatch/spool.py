@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rtdw_cli.errors import TryAgain, UsageError
-from rtdw_cli.serving.dispatch import journal
+from rtdw_cli.serving.dispatch import departures, journal
 from rtdw_cli.serving.dispatch.resending import note_resending
-from rtdw_cli.serving.dispatch.tables import all_tables
+from rtdw_cli.serving.dispatch.trimming import KIND, trim
 from rtdw_cli.stream.blocks import STDIN, Input
 from rtdw_cli.stream.events import Batch, Declared, Event, Open, Pause, Reject
 from rtdw_cli.stream.reader import Reader, ReadOptions
@@ -24,13 +24,10 @@ from rtdw_cli.stream.shape import Shape
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.load import Loader, Outcome
-from rtdw_cli.warehouse.records import REALTIME
-from rtdw_cli.warehouse.sweep import sweep_partition
+from rtdw_cli.warehouse.spools import leave_word
 
-SPOOLS = "dispatch-spool"  # the kind of entry by which a warehouse knows of the spools that it may have fed
-
-_KIND = ("dispatch", "spool")
-_SWEPT_AFTER_ROWS = 200_000
+_TRIMMED_AFTER_ROWS = 200_000
+_TRIMMED_AFTER_SECONDS = 5
 _SILENT_SECONDS = 10
 
 
@@ -55,14 +52,11 @@ class Spooler:
     def prepare(self, warehouse: Path) -> None:
         """Make the spool, and leave word of it in the warehouse, if there is one, for rtdw-admin erase."""
         with Warehouse.open(self.folder, create=True) as spool:
-            if spool.catalog.seq and spool.catalog.entry(*_KIND) is None:
+            if spool.catalog.seq and spool.catalog.entry(*KIND) is None:
                 raise UsageError(
                     f"{self.folder} is a warehouse, not a spool.", "To dispatch from it, leave out --stdin."
                 )
-        if Catalog.exists(warehouse) and warehouse.resolve() != self.folder.resolve():
-            with Warehouse.open(warehouse) as opened:
-                if opened.catalog.entry(SPOOLS, str(self.folder.resolve())) is None:
-                    opened.catalog.put_entry(SPOOLS, str(self.folder.resolve()), {})
+        leave_word(warehouse, self.folder)
 
     def start(self, needs_tables: bool) -> None:
         """`needs_tables` if some target takes the whole stream, which a journal can't give."""
@@ -92,18 +86,23 @@ class Spooler:
         if first is not None:
             self._has_spoken = True
             is_journal = self._settle_kind(spool.catalog, first, needs_tables)
-            events = self._watched(spool, loader, itertools.chain([first], read), is_journal)
-            loader.load(journal.packed(events) if is_journal else events, at_once=False)
+            events = self._watched(spool, itertools.chain([first], read), is_journal)
+            if is_journal:
+                events = journal.packed(events)
+            elif isinstance(first, Batch):  # a stream with control lines speaks for itself
+                events = departures.keyed(spool, events)
+            loader.load(_trimming(spool, loader, events), at_once=False)
         return loader.finish()
 
     def _settle_kind(self, catalog: Catalog, first: Event, needs_tables: bool) -> bool:
         """Whether the spool is a journal. Otherwise it mirrors the tables, and so knows every old row."""
         is_whole = isinstance(first, Open) and (first.afresh or (bool(first.token) and first.after is None))
         is_keyed = bool(self.options.key or (isinstance(first, Declared) and first.shape.key))
+        is_keyed |= departures.opens_with_departures(first)
         needed = "mirror" if is_whole or is_keyed or needs_tables else None
         with catalog.transaction():
-            kind = (catalog.entry(*_KIND) if catalog.seq else None) or needed or "journal"
-            catalog.put_entry(*_KIND, kind)
+            kind = (catalog.entry(*KIND) if catalog.seq else None) or needed or "journal"
+            catalog.put_entry(*KIND, kind)
         if needed and kind != needed:
             raise UsageError(
                 f"{self.folder} holds changes but not whole tables, which this input or target needs.",
@@ -111,13 +110,9 @@ class Spooler:
             )
         return bool(kind == "journal")
 
-    def _watched(
-        self, spool: Warehouse, loader: Loader, events: Iterable[Event], is_journal: bool
-    ) -> Iterator[Event]:
+    def _watched(self, spool: Warehouse, events: Iterable[Event], is_journal: bool) -> Iterator[Event]:
         is_open = is_whole = is_resending = False
         note_resending(spool.catalog, False)
-        segments = (spool.catalog.segments(table.id) for table in all_tables(spool.catalog).values())
-        swept = -sum(each.rows for each in itertools.chain(*segments) if each.kind == REALTIME)
         for event in events:
             if isinstance(event, Open):
                 yield Pause()  # so that the loader has stored all that came before
@@ -133,9 +128,6 @@ class Spooler:
             yield event
             if isinstance(event, Pause):
                 self._has_stored = is_whole
-            if loader.outcome.changes - swept >= _SWEPT_AFTER_ROWS:  # no one else sweeps a spool
-                swept = loader.outcome.changes
-                sweep_partition(spool)
 
     def _check_continuity(self, catalog: Catalog, line: Open, is_journal: bool) -> None:
         """A journal may begin anywhere in a stream. After that, each input must go on from the last."""
@@ -150,3 +142,15 @@ class Spooler:
                     f"Have capture ask the spool for it: rtdw-capture -w {shlex.quote(str(self.folder))}\n"
                     "Give rtdw-watch no --cursor. To take the rows whatever their position: --plain",
                 )
+
+
+def _trimming(spool: Warehouse, loader: Loader, events: Iterable[Event]) -> Iterator[Event]:
+    """On the loader's thread, and when it has stored what it had."""
+    changes, at = 0, time.monotonic()
+    for event in events:
+        yield event
+        is_time = isinstance(event, Pause) and time.monotonic() - at > _TRIMMED_AFTER_SECONDS
+        if is_time or loader.outcome.changes - changes >= _TRIMMED_AFTER_ROWS:
+            yield Pause()
+            trim(spool)
+            changes, at = loader.outcome.changes, time.monotonic()

@@ -1,5 +1,10 @@
-"""The two tables in which dispatch keeps rows. They are ordinary ones, to be queried and erased."""
+"""The two tables in which dispatch keeps rows. They are ordinary ones, to be queried and erased.
 
+Each `line` has its row's key, or all columns if there is none, whatever the subscription's `columns`: that
+is how rtdw-admin erase tells whose it is.
+"""
+
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +27,7 @@ from rtdw_cli.warehouse.views import TableViews
 Record = Mapping[str, object]
 
 _OWNER = "rtdw-dispatch"
+WRITING = threading.Lock()  # the warehouse's own locks on tables keep out only other processes
 
 
 def all_tables(catalog: Catalog) -> dict[str, Table]:
@@ -64,7 +70,8 @@ class OwnTable(NamedTuple):
         pending = Pending(warehouse.new_file)
         rows = Rows(self.name, shape, values, ops, np.arange(len(ops)))
         pending.add(rows, np.zeros(len(ops), np.int64), np.full(len(ops), pending.began), _OWNER)
-        Committer(warehouse).commit(pending, 1, also)
+        with WRITING:
+            Committer(warehouse).commit(pending, 1, also)
         if fold(warehouse, self.name):
             warehouse.collect_garbage()
 

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from rtdw_cli.errors import Failure, TryAgain
+from rtdw_cli.serving.dispatch.couriers import send
 from rtdw_cli.serving.dispatch.ledger import COMMAND, claimed
 from rtdw_cli.serving.dispatch.subscriptions import Subscription
 from rtdw_cli.serving.dispatch.tables import DEAD_LETTERS, WAITING, OwnTable, all_tables
@@ -42,20 +43,21 @@ def replay(
     warehouse: Warehouse, subscriptions: list[Subscription], warn: Callable[[str], None]
 ) -> tuple[int, int]:
     """Try each dead letter once, in order and under its own key. Returns how many went, and how many stay."""
-    targets = {each.name: each.target for each in subscriptions}
+    by_name = {each.name: each for each in subscriptions}
     sent = left = 0
     with claimed(warehouse.folder, ["replaying dead letters"]) as ours:
         if not ours:
             raise TryAgain("another rtdw-dispatch is replaying the dead letters.")
         failing: set[str] = set()
-        letters = dead_letters(warehouse, tuple(targets))
+        letters = dead_letters(warehouse, tuple(by_name))
         for (name, key), group in groupby(letters, lambda row: (row["subscription"], row["delivery"])):
-            rows, target = list(group), targets[name]
+            rows, target = list(group), by_name[name].target
             if name in failing or not isinstance(target, MessageTarget):
                 left += len(rows)
                 continue
             try:
-                target.send(Message(key, "".join(row["line"] + "\n" for row in rows).encode()))
+                lines = "".join(row["line"] + "\n" for row in rows).encode()
+                send(by_name[name], Message(key, lines), is_letter=True)
             except Undelivered as error:
                 warn(f"{name}: {target.shown}: {error}; {key} stays in the dead letters.")
                 left += len(rows)

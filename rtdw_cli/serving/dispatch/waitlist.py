@@ -10,6 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from rtdw_cli.serving.dispatch.backlog import Position, with_keys
+from rtdw_cli.serving.dispatch.departures import has_ended
 from rtdw_cli.serving.dispatch.subscriptions import Subscription
 from rtdw_cli.serving.dispatch.targets import Message
 from rtdw_cli.stream.events import Rows
@@ -85,7 +86,7 @@ class Waitlist:
     def peek(self) -> Message | None:
         if (wait := self._due()) is None:
             return None
-        line = _as_insert(wait.line, self._subscription.columns) + "\n"
+        line = wait.line + "\n"
         if self._subscription.is_bulk:
             line = with_keys(pa.array([line]), wait.delivery)[0].as_py()
         return Message(wait.delivery, line.encode())
@@ -112,6 +113,8 @@ class Waitlist:
         table, op = change["_table"], change["_op"]
         id_ = _identity(table, change, key)
         wait = self._remove(_identity(table, change.get("_before", change), key))
+        if has_ended(change):  # whatever the condition says of it
+            return
         if op == "insert" and wait is None:
             delivery = f"{self._subscription.selection}{mark}-{change['_tx']}-{id_[:12]}"
             wait = Wait(ts, delivery, table, "")
@@ -131,14 +134,11 @@ class Waitlist:
 def _identity(table: str, row: dict[str, Any], key: tuple[str, ...]) -> str:
     """A row without a key is known by its values, but for nulls, which a new column would add."""
     names = key or sorted(name for name in row if name not in (*_STAMPS, "_table") and row[name] is not None)
-    return hashlib.sha256(repr([table, *((name, str(row[name])) for name in names)]).encode()).hexdigest()[
-        :32
-    ]
+    values = [table, *((name, str(row[name])) for name in names)]
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:32]
 
 
-def _as_insert(line: str, columns: tuple[str, ...] = ()) -> str:
+def _as_insert(line: str) -> str:
     members = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
     members.pop("_before", None)
-    if columns:
-        members = {name: members[name] for name in ("_table", *_STAMPS, *columns) if name in members}
     return msgspec.json.encode(members | {"_op": "insert"}).decode()

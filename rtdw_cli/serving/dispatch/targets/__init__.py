@@ -38,6 +38,7 @@ class Message(NamedTuple):
 
 class Target(ABC):
     SETTINGS: ClassVar[tuple[str, ...]] = ()  # its own, besides the key of its kind
+    IS_ACTION: ClassVar[bool] = False  # each delivery is recorded before the next, and not with its fellows
     shown: str  # for messages, with no secret
 
     def __init__(self, settings: Settings) -> None:

@@ -15,6 +15,7 @@ _GRACE_SECONDS = 2  # between SIGTERM and SIGKILL
 
 class Command(MessageTarget):
     SETTINGS = ("batch",)
+    IS_ACTION = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

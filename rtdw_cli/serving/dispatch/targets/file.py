@@ -15,6 +15,7 @@ from rtdw_cli.serving.dispatch.settings import Settings
 from rtdw_cli.serving.dispatch.targets import Message, MessageTarget, Undelivered
 
 _POLL_SECONDS = 0.005
+_STDOUT = Path("/dev/stdout")
 
 
 class File(MessageTarget):
@@ -23,7 +24,7 @@ class File(MessageTarget):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         given = settings.text("file") or ""
-        self._path = settings.folder / Path("/dev/stdout" if given == "-" else given).expanduser()
+        self._path = settings.folder / (_STDOUT if given == "-" else Path(given).expanduser())
         self.shown = f"file {self._path}"
         self._pipe: int | None = None  # it stays open, or its reader would take each message for the last
         self._unwritten: tuple[str, memoryview] | None = None  # a message's key, and the rest of it
@@ -33,13 +34,12 @@ class File(MessageTarget):
         self._deadline = time.monotonic() + self.timeout
         try:
             if self._pipe is None:
-                # Opened anew each time, so that a log may be rotated.
-                flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
-                descriptor = os.open(self._path, flags, 0o600)
+                descriptor = self._open()
                 if not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
                     try:
                         self._append(descriptor, message.lines)
                     finally:
+                        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing a copy of stdout would not
                         os.close(descriptor)
                     return
                 self._pipe = descriptor
@@ -47,12 +47,22 @@ class File(MessageTarget):
         except OSError as error:
             self.close()
             has_no_reader = error.errno in (errno.ENXIO, errno.EPIPE)
+            if has_no_reader and self._path == _STDOUT:  # as after `| head`: no other will come
+                raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from None
             raise Undelivered("nothing is reading it" if has_no_reader else f"{error.strerror}") from None
 
     def close(self) -> None:
         pipe, self._pipe, self._unwritten = self._pipe, None, None
         if pipe is not None:
             os.close(pipe)
+
+    def _open(self) -> int:
+        """Anew each time, so that a log may be rotated."""
+        if self._path == _STDOUT and not stat.S_ISFIFO(os.fstat(1).st_mode):
+            return os.dup(1)  # with its own offset, it would be written over; and a socket can't be opened
+        return os.open(
+            self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY, 0o600
+        )
 
     def _append(self, descriptor: int, lines: bytes) -> None:
         os.set_blocking(descriptor, True)

@@ -4,19 +4,19 @@ import base64
 import hmac
 import re
 import socket
-import threading
 import time
 from contextlib import suppress
 from http import HTTPStatus
 from http.client import HTTPException
-from urllib.parse import unquote
 
 import urllib3
-from urllib3.connection import HTTPConnection, HTTPSConnection
+from urllib3.connection import HTTPConnection
 
 from rtdw_cli import __version__
 from rtdw_cli.serving.dispatch.settings import Settings
 from rtdw_cli.serving.dispatch.targets import Message, MessageTarget, Undelivered
+from rtdw_cli.serving.dispatch.targets.deadline import Deadline
+from rtdw_cli.serving.dispatch.targets.route import Route, login
 
 _SECRET_PREFIX = "whsec_"
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
@@ -31,7 +31,7 @@ class Webhook(MessageTarget):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         try:
-            self._url = url = urllib3.util.parse_url(settings.reveal("webhook", settings.values["webhook"]))
+            url = urllib3.util.parse_url(settings.reveal("webhook", settings.values["webhook"]))
             if url.scheme not in ("http", "https") or not url.host:
                 raise ValueError
         except ValueError:
@@ -42,36 +42,38 @@ class Webhook(MessageTarget):
         self._headers = urllib3.HTTPHeaderDict(
             {"Content-Type": "application/json", "User-Agent": f"rtdw/{__version__}"}
         )
-        if url.auth:
-            user, _, password = url.auth.partition(":")
-            login = f"{unquote(user)}:{unquote(password)}"
-            self._headers.update(urllib3.make_headers(basic_auth=login, basic_auth_encoding="utf-8"))
+        self._headers.update(login(url, "Authorization"))
+        try:
+            self._route = Route(url)
+        except ValueError:
+            problem = f"{url.scheme.upper()}_PROXY must be a URL that begins with http://."
+            raise settings.error("webhook", problem, "To go without it, name the host in NO_PROXY.") from None
+        self._headers.update(self._route.headers)
         for name, given in settings.table("headers").items():
             value = settings.reveal("headers", given)
             if not (_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
                 raise settings.error("headers", "a name must be one word, and a value one line of ASCII.")
             self._headers[name] = value
         self._connection: HTTPConnection | None = None
+        # A socket's time-out is for each read, and so never ends an answer that trickles in.
+        self._deadline = Deadline(self.timeout, self.close)
 
     def send(self, message: Message) -> None:
         lines = message.lines.splitlines()
         body = b"[" + b",".join(lines) + b"]" if self._is_batched or len(lines) > 1 else lines[0]
         headers = self._headers | self._identifying(message.key, body)
-        # A socket's time-out is for each read, and so never ends an answer that trickles in.
-        deadline, began = threading.Timer(self.timeout, self.close), time.monotonic()
-        deadline.daemon = True
-        deadline.start()
+        began = time.monotonic()
         try:
-            status, pause = self._post(body, headers)
+            with self._deadline:
+                status, pause = self._post(body, headers)
         except (OSError, HTTPException, urllib3.exceptions.HTTPError) as error:
             if self._connection:
                 self._connection.close()
             is_late = time.monotonic() - began >= self.timeout
-            raise Undelivered(f"no answer in {self.timeout:g} s" if is_late else _reason(error)) from None
-        finally:
-            deadline.cancel()
+            reason = f"no answer in {self.timeout:g} s" if is_late else _reason(error)
+            raise Undelivered(reason + self._route.shown) from None
         if not 200 <= status < 300:
-            raise Undelivered(_status(status), pause, is_final=status in _REFUSALS)
+            raise Undelivered(_status(status) + self._route.shown, pause, is_final=status in _REFUSALS)
 
     def close(self) -> None:
         if self._connection and (sock := self._connection.sock):
@@ -80,15 +82,14 @@ class Webhook(MessageTarget):
 
     def _post(self, body: bytes, headers: urllib3.HTTPHeaderDict) -> tuple[int, float]:
         """The status, and the seconds of any Retry-After."""
-        url, connection = self._url, self._connection
+        connection = self._connection
         if connection is None or not connection.is_connected:
             if connection:
                 connection.close()
-            kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
-            host = (url.host or "").strip("[]")
-            self._connection = connection = kind(host, url.port or kind.default_port, timeout=self.timeout)
+            self._connection = connection = self._route.connection(self.timeout)
+            connection.connect()
         connection.request(
-            "POST", url.request_uri, body, headers, preload_content=False, decode_content=False
+            "POST", self._route.path, body, headers, preload_content=False, decode_content=False
         )
         response = connection.getresponse()
         if connection.sock and response.length_remaining is not None and response.length_remaining < 1 << 16:
@@ -133,4 +134,6 @@ def _status(status: int) -> str:
 def _reason(error: BaseException) -> str:
     """In the system's words, since the library's and the server's may quote the URL."""
     cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
+    if refusal := re.match(r"Tunnel connection failed: (\d+)", str(cause)):
+        return _status(int(refusal[1]))
     return (cause.strerror if isinstance(cause, OSError) else None) or "no proper answer came"
