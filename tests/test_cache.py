@@ -47,7 +47,7 @@ def test_a_run_rewrites_only_what_changed_and_a_hit_imports_no_data_library(shop
     hit = shop.shell("PYTHONPROFILEIMPORTTIME=1 rtdw-cache get live city=Oslo")
     oslo = {"name": "live", "parameters": {"city": "Oslo"}, "_seq": 1, "rows": [{"n": 2, "total": 30}]}
     assert json.loads(hit.stdout) == oslo
-    assert not re.search("duckdb|pyarrow|numpy|sqlglot|jinja2|msgspec|delay", hit.stderr)
+    assert not re.search("duckdb|pyarrow|numpy|sqlglot|jinja2|msgspec|typer|zoneinfo|delay", hit.stderr)
     folder = shop.warehouse / "cache" / "live"
     before = files(folder)
 
@@ -240,3 +240,34 @@ def test_mistakes_are_refused_and_nothing_is_lost(shop):
     shop.run("cache", "add", "q", "select 1", "--template", "t.txt")
     assert "--replace" in shop.run("cache", "add", "q", "select 2", status=2).stderr
     assert "unsafe" in shop.run("cache", "get", "q", status=1).stderr
+
+
+def test_a_file_of_definitions_is_applied_whole_or_not_at_all(shop):
+    (shop.folder / "defs").mkdir()
+    (shop.folder / "defs" / "hello.txt").write_text("{{ n }} over {{ least }}")
+    text = f"""
+        -- name: by_city
+        -- format: csv
+        -- max-size: 1MB
+        {BY_CITY};
+        -- name: large
+        -- template: hello.txt
+        -- values: least=5,15
+        -- default: none
+        select count(*) as n from orders where total > $least;
+    """
+    (shop.folder / "defs" / "objects.sql").write_text(text)
+    broken = shop.run(
+        "cache", "add", "-q", "-", stdin="-- name: a\nfrom orders;\n-- name: b\nfrom no", status=None
+    )
+    assert broken.returncode and "b: " in broken.stderr
+    shop.shell("rtdw-cache add -q defs/objects.sql && rtdw-cache run && rtdw-cache add -q defs/objects.sql")
+    asked = "rtdw-cache get by_city city=Oslo; rtdw-cache get large least=15 --guaranteed 9s; rtdw-cache list"
+    assert re.fullmatch(r"n,total\n2,30\n2 over 15(\{.*\n){2}", shop.shell(asked).stdout)
+
+
+def test_an_object_on_history_goes_stale_when_versions_expire(shop):
+    shop.load([{"id": 1, "city": "Bern", "total": 1}], "--table", "orders")
+    shop.shell("rtdw-cache add q 'select count(*) as n from history.orders' && rtdw-cache run")
+    shop.run("sweep", "--retain", "orders=0")
+    assert get(shop, "q")[0]["rows"] == [{"n": 3}]

@@ -93,7 +93,7 @@ def shop(tmp_path_factory):
 
 def define(warehouse, sql, **options):
     definition = Definition("q", sql, "json", options.pop("values", {}), options.pop("types", {}), **options)
-    return running.add(warehouse, definition, replace=True)
+    return running.add(warehouse, [definition], replace=True)[0]
 
 
 @pytest.mark.parametrize(("sql", "is_ordered", "in_one_pass", "count"), CASES)
@@ -120,7 +120,7 @@ def test_each_object_has_its_own_query_s_rows(shop, sql, is_ordered, in_one_pass
 @pytest.mark.parametrize(
     ("type_", "spellings", "stem", "refused"),
     [
-        ("bigint", ["7", "007", "+7", "7.0"], "7", ["7.5", "", "1e3", "7 or 1=1"]),
+        ("bigint", ["7", "007", "+7", "7.0"], "7", ["7.5", "", "1e3", "7 or 1=1", str(2**63)]),
         ("varchar", ["007"], "007", ["\udcff"]),
         ("decimal(6,2)", ["-.5", "-0.50"], "-0.5", ["0.125"]),
         ("double", ["100", "1e2", "100.0"], "100", ["x"]),

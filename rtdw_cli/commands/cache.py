@@ -19,7 +19,7 @@ from rtdw_cli.commands.runtime import (
 from rtdw_cli.errors import Failure, UsageError
 
 if TYPE_CHECKING:
-    from rtdw_cli.serving.cache.answering import Answer
+    from rtdw_cli.serving.cache.definition import Cached
     from rtdw_cli.serving.cache.running import Outcome
 
 app = new_app()
@@ -60,8 +60,12 @@ def cache(context: typer.Context, warehouse: WarehouseOption = DEFAULT_WAREHOUSE
 @app.command()
 def add(
     context: typer.Context,
-    name: Name,
-    sql: Annotated[str, typer.Argument(metavar="SQL", help="A SELECT, with $parameters; - is stdin.")],
+    name: Annotated[
+        str | None, typer.Argument(metavar="NAME", help="Letters, digits and underscores.")
+    ] = None,
+    sql: Annotated[
+        str | None, typer.Argument(metavar="SQL", help="A SELECT, with $parameters; - is stdin.")
+    ] = None,
     format_: Annotated[Format | None, typer.Option("--format", help="Default: json.")] = None,
     template: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Render with this Jinja template instead.")
@@ -86,11 +90,19 @@ def add(
     group: Annotated[
         str | None, typer.Option("--group", metavar="GROUP", help="With --dir, let this group read them.")
     ] = None,
-    max_size: Annotated[str, typer.Option(metavar="SIZE", help="Of all its objects together.")] = "1GB",
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Of all its objects together. Default: 1GB.")
+    ] = None,
     max_age: Annotated[
         str | None, typer.Option(metavar="DURATION", help="How long an answer that reads now() is current.")
     ] = None,
-    tz: Annotated[str, typer.Option(metavar="ZONE", help="Of the SQL and its results.")] = "UTC",
+    tz: Annotated[
+        str | None, typer.Option(metavar="ZONE", help="Of the SQL and its results. Default: UTC.")
+    ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("--queries", "-q", metavar="FILE", help="Apply a .sql file's definitions; - is stdin."),
+    ] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Replace another definition.")] = False,
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
@@ -98,51 +110,34 @@ def add(
 
     In `city = $city`, the parameter takes its type and its values from the column.
 
+    In a file, each SELECT follows a line `-- name: NAME`, and perhaps options in the same form, such as
+    `-- format: html`. Applying it adds those that are new or have changed, and leaves other queries alone.
+
     \b
     Examples:
       rtdw-cache add sales 'select city, status, total from static.orders' --format html
       rtdw-cache add hello 'from customers where id = $id' --template hello.txt --default 'Welcome!'
       rtdw-cache add large 'from orders where total > $least' --values least=100,500
+      rtdw-cache add -q objects.sql
     """
-    from rtdw_cli.durations import parse_duration
-    from rtdw_cli.serving.cache import options, running
-    from rtdw_cli.serving.cache.definition import Definition
-    from rtdw_cli.serving.cache.keys import assignments
+    from rtdw_cli.serving.cache import running
+    from rtdw_cli.serving.cache.options import Options, read_definitions
     from rtdw_cli.sql.files import read_sql
     from rtdw_cli.warehouse.folder import Warehouse
 
-    if template and format_ == Format.parquet:
-        raise UsageError("a template makes text, not Parquet.")
-    if (title or pivot) and (template or format_ != Format.html):
-        raise UsageError("--title and --pivot are for the report of --format html.")
-    if group and not folder:
-        raise UsageError("--group needs --dir, since the warehouse's own folder stays private.")
-    definition = Definition(
-        name,
-        (read_sql(Path(sql)) if sql == "-" else sql).strip(),
-        format=format_.value if format_ else options.template_format(template) if template else "json",
-        values=assignments(values or [], "LIST or NAME=SELECT"),
-        types=assignments(types or [], "TYPE"),
-        tz=tz,
-        template=read_sql(template) if template else None,
-        title=title,
-        pivot=pivot,
-        default=options.default_of(default, default_file),
-        folder=str(folder.resolve()) if folder else None,
-        group=options.group_id(group) if group else None,
-        max_size=options.parse_size(max_size),
-        max_age=parse_duration(max_age, "--max-age").total_seconds() if max_age else None,
-    )
-    with Warehouse.open(chosen_warehouse(context, warehouse)) as opened:
-        plan = running.add(opened, definition, replace).plan
-    if plan.types and not plan.domain:
-        say(
-            f"the SQL doesn't show every parameter's values, so only get will compute objects of {name}.",
-            "For run to compute them, add: --values K=1,2,3 or --values 'K=select …'",
+    rendering = (format_ and format_.value, template, default, default_file, title, pivot)
+    options = Options(values or (), types or (), *rendering, folder, group, max_size, max_age, tz)
+    if file is None and name is not None and sql is not None:
+        definitions = [options.define(name, read_sql(Path(sql)) if sql == "-" else sql)]
+    elif file is not None and name is None and options == Options():
+        definitions = read_definitions(file)
+    else:
+        raise UsageError(
+            "give NAME and SQL with their options, or else -q FILE with the options in the file."
         )
-    elif plan.types and not plan.in_one_pass:
-        summarize(f"{name}: this SQL can't be run for all values at once, so run takes one query for each.")
-    summarize(f"Added {name}.")
+    with Warehouse.open(chosen_warehouse(context, warehouse)) as opened:
+        for added in running.add(opened, definitions, replace or file is not None):
+            _tell_of(added)
 
 
 @app.command()
@@ -217,16 +212,12 @@ def get(
     if guaranteed is None:
         answer = answering.accelerated(folder, name, given, say)
     else:
-        from rtdw_cli.durations import parse_duration
-
-        seconds = parse_duration(guaranteed, "--guaranteed").total_seconds()
-        answer = answering.guaranteed(folder, name, given, seconds)
-        is_default = answer.kind == answering.DEFAULT
-        say(f"default: {answer.why}." if is_default else f"{answer.kind} object, at _seq {answer.seq}.")
+        answer = answering.guaranteed(folder, name, given, guaranteed)
+        say(answer.told)
     if answer.format == Format.parquet and sys.stdout.isatty():
         raise UsageError("Parquet is not for a terminal.", "Send it to a file: > cube.parquet")
     with open(1, "wb", closefd=False) as output:
-        output.write(_headers(answer) + answer.body if headers else answer.body)
+        output.write(answer.headers + answer.body if headers else answer.body)
 
 
 @app.command()
@@ -307,17 +298,20 @@ def drop(
             summarize(f"Dropped {name}.")
 
 
+def _tell_of(added: "Cached") -> None:
+    name, plan = added.name, added.plan
+    if plan.types and not plan.domain:
+        say(
+            f"the SQL doesn't show every parameter's values, so only get will compute objects of {name}.",
+            "For run to compute them, add: --values K=1,2,3 or --values 'K=select …'",
+        )
+    elif plan.types and not plan.in_one_pass:
+        summarize(f"{name}: this SQL can't be run for all values at once, so run takes one query for each.")
+    summarize(f"Added {name}.")
+
+
 def _given(values: list[str] | None, nulls: list[str] | None) -> dict[str, str | None]:
     from rtdw_cli.serving.cache.keys import assignments
 
     given = assignments([*(values or []), *(f"{name}=" for name in nulls or [])], "VALUE")
     return {**given, **dict.fromkeys(name.lower() for name in nulls or [])}
-
-
-def _headers(answer: "Answer") -> bytes:
-    import mimetypes
-
-    known = mimetypes.types_map.get(f".{answer.format}", "text/plain")
-    type_ = "application/vnd.apache.parquet" if answer.format == Format.parquet else f"{known}; charset=utf-8"
-    seq = "" if answer.seq is None else f"Rtdw-Seq: {answer.seq}\r\n"
-    return f"Content-Type: {type_}\r\nRtdw-Answer: {answer.kind}\r\n{seq}\r\n".encode()

@@ -5,12 +5,13 @@ import importlib
 import os
 import sys
 from pathlib import Path
-
-import typer
+from typing import TYPE_CHECKING
 
 from rtdw_cli import __version__
-from rtdw_cli.commands.runtime import new_app, run
 from rtdw_cli.lean_imports import keep_pandas_out
+
+if TYPE_CHECKING:
+    import typer
 
 # Each is a module here with a typer `app`, and a script in pyproject.toml.
 COMMANDS = (
@@ -33,13 +34,17 @@ COMMANDS = (
 )
 
 
-def command_app(name: str) -> typer.Typer:
+def command_app(name: str) -> "typer.Typer":
     app: typer.Typer = importlib.import_module(f"rtdw_cli.commands.{name}").app
     return app
 
 
-def toolkit_app() -> typer.Typer:
+def toolkit_app() -> "typer.Typer":
     """All commands under one name, for help and completion."""
+    import typer
+
+    from rtdw_cli.commands.runtime import new_app
+
     app = new_app()
 
     def show_version(asked: bool) -> None:
@@ -79,6 +84,12 @@ def main() -> None:
     name = program.removeprefix("rtdw-")
     if name not in COMMANDS and arguments and arguments[0] in COMMANDS:
         name, *arguments = arguments
+    if name == "cache":
+        from rtdw_cli.commands.cache_hit import exit_if_hit
+
+        exit_if_hit(arguments)
+    from rtdw_cli.commands.runtime import run
+
     if name in COMMANDS:
         run(command_app(name), f"rtdw-{name}", arguments)
     run(toolkit_app(), "rtdw", arguments)

@@ -19,7 +19,7 @@ CURRENT, STALE, MISSING, COMPUTED, DEFAULT = "current", "stale", "missing", "com
 Given = Mapping[str, str | None]
 
 _LATE = "the cache did not answer in time"
-_LEAST_SECONDS = 0.02  # that a look-up is given, however little time is left
+_LEAST_SECONDS = 0.01  # in which a look-up and the ending could both be done
 
 
 class Answer(NamedTuple):
@@ -30,6 +30,20 @@ class Answer(NamedTuple):
     path: Path | None = None
     why: str = ""  # it is the default
     computed_at: float = 0
+
+    @property
+    def told(self) -> str:
+        return f"default: {self.why}." if self.kind == DEFAULT else f"{self.kind} object, at _seq {self.seq}."
+
+    @property
+    def headers(self) -> bytes:
+        """For CGI."""
+        import mimetypes
+
+        known = mimetypes.types_map.get(f".{self.format}", "text/plain")
+        type_ = "application/vnd.apache.parquet" if self.format == "parquet" else f"{known}; charset=utf-8"
+        seq = "" if self.seq is None else f"Rtdw-Seq: {self.seq}\r\n"
+        return f"Content-Type: {type_}\r\nRtdw-Answer: {self.kind}\r\n{seq}\r\n".encode()
 
 
 def look_up(folder: Path, name: str, given: Given, is_use: bool = True) -> Answer:
@@ -71,15 +85,25 @@ def accelerated(folder: Path, name: str, given: Given, warn: Callable[[str], Non
     return answer_miss(folder, name, given, asked_at)
 
 
-def guaranteed(folder: Path, name: str, given: Given, seconds: float) -> Answer:
-    """The stored object, or else the default, within some seconds of the process's start."""
+def guaranteed(folder: Path, name: str, given: Given, duration: str) -> Answer:
+    """The stored object, or else the default, within a duration of the process's start."""
+    from rtdw_cli.durations import parse_duration
+
+    seconds = parse_duration(duration, "--guaranteed").total_seconds()
     search = _Search(folder, name, given)
     search.start()
-    # Half is kept back: on a busy machine, starting took longer than its CPU time, and so will ending.
-    search.join(min(max((seconds - time.process_time()) / 2, _LEAST_SECONDS), threading.TIMEOUT_MAX))
+    left = seconds - _age()
+    # Half is kept back for writing and ending. If it is too late already, the answer may as well be good.
+    search.is_over.wait(min(left if left > _LEAST_SECONDS else seconds, threading.TIMEOUT_MAX) / 2)
     if search.mistake:
         raise search.mistake
     return search.best
+
+
+def _age() -> float:
+    """The seconds since this process began, waiting for the CPU and the disk included."""
+    ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
 
 
 class _Search(threading.Thread):
@@ -89,14 +113,18 @@ class _Search(threading.Thread):
         super().__init__(daemon=True)
         self._folder, self._query, self._given = folder, name, given
         self.best = Answer(DEFAULT, why=_LATE)
+        self.is_over = threading.Event()
         self.mistake: UsageError | None = None  # in a name, which is the caller's; a value may be a visitor's
 
     def run(self) -> None:
-        for step in (self._without_catalog, self._with_catalog):
-            try:
-                step()
-            except (Failure, OSError) as error:
-                self.best = self.best._replace(why=str(error).rstrip("."))
+        try:
+            for step in (self._without_catalog, self._with_catalog):
+                try:
+                    step()
+                except (Failure, OSError) as error:
+                    self.best = self.best._replace(why=str(error).rstrip("."))
+        finally:
+            self.is_over.set()
 
     def _without_catalog(self) -> None:
         if cached := copied_definition(self._folder, self._query):
@@ -116,6 +144,7 @@ class _Search(threading.Thread):
                 self.best = _default(cached, _LATE)
             found = look_up_in(catalog, cached, self._given)
             self.best = _default(cached, "there is no such object") if found.kind == MISSING else found
+            self.is_over.set()  # before the catalog is closed
 
 
 def _opened(folder: Path) -> closing[Catalog]:

@@ -29,12 +29,11 @@ def state_of(catalog: Catalog, reads: Reads, tz: str) -> State:
         shapes = [
             [table.id, *(f"{each.label} {each.type}" for each in table.live_columns)] for _, table in found
         ]
-        erasures = [table.erased for _, table in found]
+        # Neither an erasure nor the expiry of old versions need come with a commit.
+        removals = [(table.erased, schema == "history" and table.horizon) for schema, table in found]
         digest = f"{crc32(json.dumps([shapes, aggregates]).encode()):08x}"
-        version = " ".join(
-            map(str, [catalog.stamp(seq), digest, seq, *seqs, *erasures, *([_today(tz)] * reads.day)])
-        )
-    return State(version, digest, seq, {table.name for _, table in found}, at)
+        parts = [catalog.stamp(seq), digest, seq, *seqs, *removals, reads.day and _today(tz)]
+    return State(" ".join(map(str, parts)), digest, seq, {table.name for _, table in found}, at)
 
 
 def is_current(cached: Cached, state: State, version: str, computed_at: float) -> bool:

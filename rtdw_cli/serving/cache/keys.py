@@ -11,6 +11,7 @@ Key = dict[str, str | None]  # each parameter's value, in the plan's order
 
 _LONGEST_NAME = 200  # file systems allow 255 bytes
 _NUMBER = re.compile(r"\s*([+-]?)(?=\.?\d)0*(\d*)(?:\.(\d*?)0*)?\s*", re.ASCII)
+_BITS = {"TINYINT": 8, "SMALLINT": 16, "INTEGER": 32, "BIGINT": 64, "HUGEINT": 128}
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "1"), "true") | dict.fromkeys(("false", "f", "no", "0"), "false")
 
 
@@ -71,8 +72,8 @@ def _spelled(text: str, type_: str, tz: str) -> str:
     """Refuses what a cast would round or cut, since that would answer another question."""
     text.encode()  # refuses what is not UTF-8
     kind, _, size = type_.partition("(")
-    if kind.endswith(("INT", "INTEGER")):
-        return _exact_number(text, 0)
+    if kind.removeprefix("U") in _BITS:
+        return _integer(text, kind)
     if kind == "DECIMAL":
         return _exact_number(text, int(size.rstrip(")").split(",")[1]))
     if kind in ("DOUBLE", "FLOAT"):
@@ -88,6 +89,14 @@ def _spelled(text: str, type_: str, tz: str) -> str:
     if kind in ("DATE", "TIMESTAMP", "TIMESTAMP WITH TIME ZONE") and not re.search(r"infinity|\(BC\)", text):
         return _moment(text, kind, tz)
     return text
+
+
+def _integer(text: str, kind: str) -> str:
+    spelled, span = _exact_number(text, 0), 2 ** _BITS[kind.removeprefix("U")]
+    lowest = 0 if kind.startswith("U") else -span // 2
+    if not lowest <= int(spelled) < lowest + span:
+        raise ValueError(text)
+    return spelled
 
 
 def _exact_number(text: str, scale: int) -> str:

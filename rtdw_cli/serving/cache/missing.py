@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rtdw_cli.interrupts import interrupt_all
 from rtdw_cli.serving.cache.answering import COMPUTED, CURRENT, STALE, Answer, Given, look_up_in
+from rtdw_cli.serving.cache.definition import find
 from rtdw_cli.serving.cache.keys import file_name, key_of
 from rtdw_cli.serving.cache.readying import ready
 from rtdw_cli.warehouse import locks
@@ -17,7 +18,18 @@ _POLL_MILLISECONDS = 50
 
 
 def answer_miss(folder: Path, name: str, given: Given, asked_at: float) -> Answer:
-    with Warehouse.open(folder) as warehouse, ready(warehouse, name) as store:
+    with Warehouse.open(folder) as warehouse:
+        if warehouse.catalog.is_writable:
+            return _stored(warehouse, name, given, asked_at)
+        from rtdw_cli.serving.cache.computing import computing
+
+        cached = find(warehouse.catalog, name)
+        with computing(warehouse, cached, key_of(cached, given)) as (moment, [fresh]):
+            return Answer(COMPUTED, fresh.render(moment.seq), cached.definition.format, moment.seq)
+
+
+def _stored(warehouse: Warehouse, name: str, given: Given, asked_at: float) -> Answer:
+    with ready(warehouse, name) as store:
         cached = store.cached
         key = key_of(cached, given)
         file = file_name(cached, key)
@@ -26,8 +38,11 @@ def answer_miss(folder: Path, name: str, given: Given, asked_at: float) -> Answe
             # One that was begun after we asked is as good as our own, however busy its tables are.
             if found.kind == CURRENT or (found.kind == STALE and found.computed_at >= asked_at):
                 return found._replace(kind=CURRENT)
+            # DuckDB aborts the process if a signal's exception comes while it is being imported.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             from rtdw_cli.serving.cache.computing import computing
 
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             with computing(warehouse, cached, key) as computation:
                 [fresh] = computation.objects
                 [(body, record)] = store.put([fresh], computation.moment, evict=True).objects

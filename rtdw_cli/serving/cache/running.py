@@ -1,6 +1,5 @@
 """Adding, precomputing, listing and dropping cached queries."""
 
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -14,7 +13,6 @@ from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.folder import Warehouse
 
-_NAME = re.compile("[A-Za-z][A-Za-z0-9_]{0,99}")
 _BATCH_OBJECTS = 20_000
 _BATCH_ROWS = 200_000
 
@@ -38,12 +36,21 @@ class Listed(NamedTuple):
     sql: str
 
 
-def add(warehouse: Warehouse, definition: Definition, replace: bool) -> Cached:
-    if not _NAME.fullmatch(definition.name):
-        raise UsageError(
-            f"{definition.name!r} can't be a name.",
-            "Use up to 100 letters, digits and underscores, from a letter.",
-        )
+def add(warehouse: Warehouse, definitions: Sequence[Definition], replace: bool) -> list[Cached]:
+    """Of several, none is stored unless the SQL of all is in order."""
+    from rtdw_cli.serving.cache.planning import planned
+
+    stored = [cached.definition for cached in all_cached(warehouse.catalog)]
+    for definition in definitions if len(definitions) > 1 else ():
+        try:
+            if definition not in stored:
+                planned(warehouse, definition)
+        except Failure as error:
+            raise type(error)(f"{definition.name}: {error}", error.remedy) from None
+    return [_add(warehouse, definition, replace) for definition in definitions]
+
+
+def _add(warehouse: Warehouse, definition: Definition, replace: bool) -> Cached:
     with held(warehouse, definition.name, alone=True):
         entry = warehouse.catalog.entry(KIND, definition.name.lower())
         old = Store(warehouse.catalog, Cached.from_entry(entry)) if entry else None

@@ -71,7 +71,9 @@ class Shelf:
 
     @contextmanager
     def index(self) -> Iterator[sqlite3.Connection]:
-        address = self.private("db").absolute().as_uri() + "?mode=rw"
+        # Only a writer may make the WAL's files. Without them, the main file has all.
+        has_wal = os.access(self.private("db"), os.W_OK) or self.private("db-wal").exists()
+        address = self.private("db").absolute().as_uri() + ("?mode=rw" if has_wal else "?immutable=1")
         try:
             with closing(sqlite3.connect(address, timeout=60, uri=True)) as index, index:
                 yield index
@@ -91,7 +93,7 @@ class Shelf:
                 if is_use:  # eviction goes by the time of access, which few file systems keep up themselves
                     with suppress(PermissionError):
                         os.utime(opened.fileno(), ns=(time.time_ns(), os.fstat(opened.fileno()).st_mtime_ns))
-        except FileNotFoundError:
+        except (FileNotFoundError, PermissionError):
             return None
         try:
             with self.index() as index:
