@@ -27,7 +27,10 @@ def end_torn_line(descriptor: int) -> None:
     """A writer that was killed may have left half a line in a file, which must not spoil the next."""
     status = os.fstat(descriptor)
     if stat.S_ISREG(status.st_mode) and status.st_size:
-        with suppress(PermissionError), _opened(Path(f"/dev/fd/{descriptor}")) as readable:
+        with (
+            suppress(PermissionError, FileNotFoundError),
+            _opened(Path(f"/dev/fd/{descriptor}")) as readable,
+        ):
             if os.pread(readable, 1, status.st_size - 1) not in (b"\n", b""):
                 os.write(descriptor, b"\n")
 
@@ -58,11 +61,11 @@ def link(file: Path, name: Path) -> None:
 
 
 def copy_access(model: Path, path: Path) -> None:
-    """Give a new file the group and mode of another."""
+    """Give a new file the group and mode of another and, under sudo, its owner."""
     access = model.stat()
     with suppress(PermissionError):  # not one of our groups: then it stays ours alone
         path.chmod(0o600)
-        os.chown(path, -1, access.st_gid)
+        os.chown(path, -1 if os.geteuid() else access.st_uid, access.st_gid)
         path.chmod(access.st_mode & 0o666)
 
 

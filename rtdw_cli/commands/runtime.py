@@ -145,6 +145,12 @@ def _explain(error: Exception) -> int:
             "the disk is full; nothing that was committed is lost.",
             "Free some space and run the same command again.",
         )
+    elif getattr(error, "errno", None) == errno.EIO or "Input/output error" in str(error):
+        where = getattr(error, "filename", None)
+        say(
+            f"{where}: Input/output error." if where else f"{str(error).splitlines()[0]}.",
+            "The disk is failing. Once it is sound, run rtdw-admin check, then the same command again.",
+        )
     elif isinstance(error, MemoryError):
         say("there is not enough memory; nothing that was committed is lost.")
     elif isinstance(error, OSError):

@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtdw_cli.durable import write_all
+from rtdw_cli.durable import end_torn_line, write_all
 from rtdw_cli.stream.arrays import Indices, joined_bytes, whole
 from rtdw_cli.stream.blocks import widen_pipe
 from rtdw_cli.stream.events import OPS, Batch, Control, Declared, ForeignKey, Rows, Schema
@@ -21,6 +21,7 @@ class Writer:
 
     def __init__(self, descriptor: int = 1) -> None:
         self.descriptor = descriptor
+        end_torn_line(descriptor)
         widen_pipe(descriptor)
         reuse_buffers()
 

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 from rtdw_cli import durable
 from rtdw_cli.errors import UsageError
+from rtdw_cli.faults import fault_point
 
 _S3 = re.compile(r"s3a?://([A-Za-z0-9][\w.-]*(?:/[\w.=-]+)*)/*", re.ASCII)
 _UPLOAD_BYTES = 8 << 20
@@ -82,9 +83,10 @@ class Folder:
 
     def write(self, name: str, data: bytes) -> None:
         with durable.replacing(self._place(name)) as draft:
-            draft.write_bytes(data)
+            durable.write(draft, data)
 
     def take(self, file: Path, name: str) -> None:
+        fault_point("write", self._root / name)
         shutil.move(file, self._place(name))
         self.sync(name)
 

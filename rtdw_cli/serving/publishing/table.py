@@ -11,6 +11,7 @@ from typing import NamedTuple
 from deltalake import CommitProperties, DeltaTable, Schema, TableFeatures, Transaction
 from deltalake.transaction import AddAction, RemoveAction, create_table_with_add_actions
 
+from rtdw_cli.faults import fault_point
 from rtdw_cli.serving.publishing.columns import Field, schema_json
 from rtdw_cli.serving.publishing.rows import Part
 from rtdw_cli.serving.publishing.spans import Span
@@ -103,6 +104,7 @@ class Published:
             {"rtdw": record._asdict()}, 0, [Transaction(self._application, record.seq)]
         )
         schema, uri = Schema.from_json(schema_json(record.fields)), self._store.uri(self.folder)
+        fault_point("commit")
         if self._delta is None:
             create_table_with_add_actions(
                 uri, schema, added, configuration=_SETTINGS, commit_properties=properties

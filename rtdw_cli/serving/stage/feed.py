@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from rtdw_cli.durable import sync
 from rtdw_cli.errors import Failure, UsageError
 from rtdw_cli.serving.stage.drafting import draft
 from rtdw_cli.serving.stage.ledger import REMEMBERED_CYCLES, Cycle, Ledger, StagedFile, digest
@@ -206,6 +207,7 @@ class StagingFeed:
             self._issue(cycle, [name for name in _names(cycle) if name in wanted], self.ledger.seq)
             return
         if not self._outbox.draft(progress.unpublished[0]).exists():  # renamed just before the kill
+            sync(self._outbox.folder)
             del progress.unpublished[0]
             self.ledger.save()
         self._publish()

@@ -12,6 +12,7 @@ from typing import TypeVar
 from urllib.parse import unquote
 
 from rtdw_cli.errors import Failure, TryAgain, UsageError
+from rtdw_cli.faults import fault_point
 
 Result = TypeVar("Result")
 
@@ -115,6 +116,7 @@ class Database:
         self.connection.execute("BEGIN IMMEDIATE")
         try:
             result = work(self.connection)
+            fault_point("commit")
             self.connection.commit()
             return result
         finally:

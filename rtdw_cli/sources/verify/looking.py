@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from rtdw_cli.durable import link
 from rtdw_cli.errors import BadData, Failure, TryAgain
 from rtdw_cli.sources.source import Source
 from rtdw_cli.stream.events import Batch, Commit, Control, Open, Reject, Truncate
@@ -97,4 +98,4 @@ def clone(real: Warehouse, folder: Path) -> None:
         with Warehouse(folder) as copy:
             copy.catalog.execute("PRAGMA journal_mode = WAL")
             for file in copy.catalog.files():
-                (folder / file).hardlink_to(real.folder / file)
+                link(real.folder / file, folder / file)
