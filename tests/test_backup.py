@@ -55,6 +55,22 @@ def test_a_backup_copies_only_what_is_new_and_mends_damage(rtdw):
     rtdw.shell("rtdw-admin backup copy && rtdw-admin check -w copy")
 
 
+def test_without_a_backup_each_way_back_works(rtdw):
+    rtdw.load(orders(range(10)), "--key", "id")
+    rtdw.shell(
+        "rtdw-agg add n 'select count(*) as n from orders' && rtdw-admin backup copy && rm -r warehouse"
+        " && rtdw-admin backup -w copy warehouse && rtdw-sweep"
+    )
+    for path in rtdw.warehouse.glob("static/*"):
+        path.write_bytes(b"")
+    assert "rtdw-admin check" in rtdw.run("query", "from orders", status=1).stderr
+    found = rtdw.run("admin", "check", status=1).stderr  # a restored folder is not taken for a backup
+    ways = ["rtdw-agg drop n", "rtdw-admin drop-table orders"]
+    assert all(f"{way};" in found for way in ways) and "copy NEW" in found
+    rtdw.shell(" && ".join([*ways, "rtdw-load --key id", "rtdw-admin check"]), ndjson(orders([1])))
+    assert rtdw.rows("from orders") == [(1, "placed")]
+
+
 def test_a_backup_overwrites_only_its_own_past(rtdw):
     rtdw.load(orders([1]), "--key", "id")
     rtdw.load(orders([7]), "-w", "other")
@@ -138,20 +154,26 @@ def test_a_colleague_who_may_only_read_can_query_and_follow(rtdw):
     colleague = "setpriv --bounding-set -all --inh-caps -all --groups 4242 "
     rtdw.load(orders(range(1000)), "--key", "id")
     rtdw.shell("rtdw-agg add n 'select status, count(*) as n from orders group by 1' && rtdw-sweep")
+    rtdw.shell("rtdw-cache add c 'select count(*) as n from orders' && rtdw-cache run")
     rtdw.shell("chown -R 4243 warehouse")
     refused = rtdw.shell(f"{colleague} rtdw-query 'from orders'", status=2).stderr
     assert "not readable" in refused
     rtdw.shell("chgrp -R 4242 warehouse && chmod -R g+rX warehouse")
     counts = f"{colleague} rtdw-query 'select sum(n) as n from agg.n'"
     assert parse(rtdw.shell(counts).stdout) == [{"n": 1000}]
+    cached = f"{colleague} rtdw-cache get c"
+    hit = rtdw.shell(cached)
+    assert (parse(hit.stdout)[0]["rows"], hit.stderr) == ([{"n": 1000}], "")
 
     follower = rtdw.start(f"{colleague} rtdw-tail -f --rows-only --from 3 > seen")
-    rtdw.shell("umask 077; rtdw-load && rtdw-sweep && chown -R 4243 warehouse", ndjson(orders(range(1500))))
+    rtdw.shell("umask 077; rtdw-load && rtdw-sweep", ndjson(orders(range(1500))))
+    assert {path.stat().st_uid for path in rtdw.warehouse.glob("static/*")} == {4243}  # as under sudo
+    assert parse(rtdw.shell(cached).stdout)[0]["rows"] == [{"n": 1500}]
     assert parse(rtdw.shell(counts).stdout) == [{"n": 1500}]
     rtdw.shell(f"{colleague} rtdw-status && {colleague} rtdw-admin check")
     rtdw.shell(f"{colleague} rtdw-watch 'select count(*) from orders'")
     eventually(lambda: (rtdw.folder / "seen").read_text().count("\n") == 1500)
     rtdw.stop(follower)
-    for command in ("rtdw-sweep", "rtdw-load", "rtdw-agg run"):
-        rtdw.shell(f"{colleague} {command}", ndjson(orders([2000])), status=1)
+    for command in ("rtdw-sweep", "rtdw-load", "rtdw-tail --cursor c"):
+        assert "you may read" in rtdw.shell(f"{colleague} {command}", ndjson(orders([2000])), status=1).stderr
     assert rtdw.value("select count(*) from orders") == 1500

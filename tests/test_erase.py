@@ -3,6 +3,8 @@ import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
 
+import duckdb
+
 from tests.erasing import traces
 from tests.toolkit import eventually, ndjson, parse
 
@@ -137,6 +139,43 @@ def test_keys_eras_dropped_columns_and_bags(rtdw):
         rtdw.run("admin", "erase", "t", "--where", mistake, status=2)
 
 
+def test_the_condition_is_asked_once_and_slips_are_refused(rtdw):
+    rtdw.load([*others(range(10, 200)), person(200, "ada@x.org", "Åda O'Byron")], "--key", "id")
+    rtdw.load([{"_table": "requests", "who": 200}])
+    rtdw.run(
+        "agg", "add", "hers", "select id, count(*) as n from people where name = 'Åda O''Byron' group by 1"
+    )
+    for slip, why in (
+        ("id in (select id from requests)", "--force"),
+        ("id in (select id from agg.hers)", "aggreg"),
+    ):
+        assert why in rtdw.run("admin", "erase", "people", "--where", slip, status=2).stderr
+
+    done = erase(rtdw, "people", "id = (select max(id) from history.people where _valid_to is null)")
+
+    assert rtdw.rows("select count(*), max(id) from history.people") == [(190, 199)]
+    assert [line["name"] for line in done if line["kind"].endswith("entry")] == ["hers"]
+
+
+def test_backups_and_spools(rtdw):
+    rtdw.load([person(1, "ada@x.org", "Ada Byron"), *others([2])], "--key", "id")
+    rtdw.shell(
+        "rtdw-admin backup next && rtdw-sweep"
+        " && rtdw-mart add names 'select id, name from people' --to names.duckdb"
+        " && rtdw-admin backup kept && rtdw-load && rtdw-mart run --latest && rtdw-stage outbox - </dev/null",
+        ndjson(others([3])),
+    )
+    listed = {(line["kind"], line["name"].rpartition("/")[2]) for line in erase(rtdw, "people", ADA)}
+    assert listed >= {("backup", "kept"), ("backup", "next"), ("spool", ".spool")}
+    rtdw.run("admin", "backup", "next")
+    there = erase(rtdw, "people", ADA, "-w", "kept")
+
+    assert traces(rtdw.folder / "next", *TRACES) == traces(rtdw.folder / "kept", *TRACES) == []
+    assert not any(line["name"].endswith("/kept") for line in there)
+    with duckdb.connect(rtdw.folder / "names.duckdb") as target:  # the backup has not set it back
+        assert target.execute("select id from names order by id").fetchall() == [(2,), (3,)]
+
+
 def test_dead_letters_a_trend_and_an_unfinished_snapshot(rtdw):
     now = datetime.now(UTC)
     visits = [
@@ -170,6 +209,12 @@ def test_dead_letters_a_trend_and_an_unfinished_snapshot(rtdw):
     assert traces(rtdw.warehouse, "ada@") == []
     assert {"action": "discarded", "kind": "unfinished snapshot", "name": "db"} in done
     assert "b@x.org" in rtdw.value("select line from dispatch.dead_letters")
+    rtdw.shell("rtdw-admin backup copy && rtdw-admin drop-table dispatch.dead_letters")
+    rtdw.load([visits[-1]])
+    rtdw.run("dispatch", "subs.toml", status=None)
+    assert rtdw.value("select count(*) from dispatch.dead_letters") == 1
+    rtdw.run("admin", "erase", "visits", "--where", "who = 'b@x.org'", "--force", "--wait", "0", "-w", "copy")
+    assert "restored from" in rtdw.run("trend", "v_1h", "--cursor", "t", "-w", "copy", status=1).stderr
 
 
 def test_a_second_run_finishes_a_killed_one(rtdw):
@@ -194,7 +239,7 @@ def test_beside_a_load_a_follower_and_a_reader_with_old_files(rtdw):
     eventually(lambda: (rtdw.folder / "changes").exists() and "p1@" in (rtdw.folder / "changes").read_text())
 
     stopped = rtdw.run("admin", "erase", "people", "--where", ADA, "--wait", "2s", status=75)
-    assert "keeps the old files" in stopped.stderr
+    assert "keeps the old files" in stopped.stderr and parse(stopped.stdout)[0]["rows"] == 1
     assert len(reader.stdout.readlines()) == 19_990
     loader.communicate(ndjson(others([2])))
     rtdw.run("admin", "erase", "people", "--where", ADA)

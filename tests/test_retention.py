@@ -1,6 +1,8 @@
 from datetime import UTC, datetime, timedelta
 
+from rtdw_cli.warehouse.locks import exclusive
 from tests.erasing import traces
+from tests.toolkit import eventually
 
 NOW = datetime.now(UTC)
 
@@ -28,6 +30,7 @@ def test_history_expires_but_for_what_is_needed(rtdw):
     assert rtdw.rows(history) == [(1,), (4,), (5,)]
 
     assert "expired up to _seq 4" in rtdw.run("query", history).stderr
+    assert rtdw.run("query", "select count(*) as history from t").stderr == ""
     for point, n in (("close", 1), ("4", 4), (ago(60), 4)):
         assert rtdw.value("select n from t where id = 1", "--as-of", point) == n
     for arguments in (
@@ -55,8 +58,8 @@ def test_history_expires_but_for_what_is_needed(rtdw):
 
 
 def test_old_events_expire_and_aggregates_keep_their_past(rtdw):
-    def events(*pairs):
-        rtdw.load([{"_table": "events", "at": ago(days), "who": who} for days, who in pairs])
+    def events(*pairs, options=()):
+        rtdw.load([{"_table": "events", "at": ago(days), "who": who} for days, who in pairs], *options)
 
     events((50, "a"), (50, "b"), (40, "a"), (1, "c"))
     rtdw.run("agg", "add", "people", "select count(distinct who) as n from events")
@@ -69,13 +72,33 @@ def test_old_events_expire_and_aggregates_keep_their_past(rtdw):
     assert rtdw.rows("select who from history.events") == [("c",)]
     seq = rtdw.value("select rtdw_seq()")
 
-    events((50, "a"), (1, "d"))  # the first is sent again, as by a resync
+    events((50, "a"), (1, "c"), (1, "d"), options=["--replace"])  # the first is sent again
     both = "select (from agg.total), (select list(n order by bucket) from agg.daily_1d)"
     assert rtdw.rows(both) == [(5, [2, 1, 2])]
     rtdw.run("agg", "run")
     assert rtdw.rows(both) == [(5, [2, 1, 2])]
     assert rtdw.rows(both, "--as-of", seq) == [(4, [2, 1, 1])]
     assert rtdw.value("select count(*) from events", "--explain") == 3
+    events((45, "late"))
+    assert rtdw.rows(both) == [(6, [2, 1, 2])]  # a distinct count would need the day's other rows
+    assert "may lack 2 of the rows" in rtdw.run("sweep", "--retain", "events:at=30d").stderr
+    assert rtdw.rows(both) == [(6, [2, 1, 2])]
+
+
+def test_a_late_row_with_a_higher_key_is_counted_though_another_sweep_is_under_way(rtdw):
+    def events(*pairs):
+        rtdw.load([{"id": id_, "seen": ago(days)} for id_, days in pairs], "--table", "t", "--key", "id")
+
+    events((1, 50), (2, 40), (3, 1))
+    rtdw.run("agg", "add", "total", "select count(*) as n from t")
+    with exclusive(rtdw.warehouse / "static"):
+        retaining = rtdw.start("rtdw-sweep --freeze now --retain t:seen=30d")
+        eventually(lambda: rtdw.run("query", "from t", "--as-of", "now", status=None).returncode == 0)
+    assert retaining.wait() == 0
+    events((2, 40), (4, 45))
+    assert "may lack 1 of the rows" in rtdw.run("sweep", "--retain", "t:seen=30d").stderr
+    events((4, 45))
+    assert rtdw.rows("select (from agg.total), list(id order by id) from t") == [(4, [3, 4])]
 
 
 def test_erasing_reaches_an_aggregates_history_of_expired_versions(rtdw):

@@ -30,11 +30,12 @@ def erase(
     context: typer.Context,
     table: TableArgument,
     where: Annotated[str, typer.Option(metavar="SQL", help="The rows that have ever met this condition.")],
-    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Only say what would be erased.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be erased.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Even if that is every row of the table.")] = False,
     wait: Annotated[
         str | None,
         typer.Option(
-            metavar="DURATION",
+            metavar="D",
             help="For cursors to take the deletes (default: 2s), and queries to leave the old files (30s).",
         ),
     ] = None,
@@ -58,7 +59,7 @@ def erase(
 
     seconds = None if wait is None else parse_duration(wait, "--wait", allow_zero=True).total_seconds()
     with Warehouse.open(chosen_warehouse(context, warehouse)) as opened:
-        erased = erasing.erase(opened, table, where, tz, dry_run, seconds)
+        erased = erasing.erase(opened, table, where, tz, dry_run, force, seconds)
     for record, sentence in _account(erased, dry_run):
         print(printable(sentence) if sys.stdout.isatty() else json.dumps(record, ensure_ascii=False))
     for failure in erased.failures:
@@ -68,6 +69,8 @@ def erase(
         )
     if erased.failures:
         raise typer.Exit(1)
+    if erased.delay:
+        raise erased.delay
 
 
 def _account(erased: "Erased", dry_run: bool) -> Iterator[tuple[dict[str, object], str]]:

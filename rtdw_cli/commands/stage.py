@@ -159,7 +159,9 @@ def stage(
         elif from_stdin:
             from rtdw_cli.serving.stage.spool import Spooler
             from rtdw_cli.stream.reader import ReadOptions
+            from rtdw_cli.warehouse.spools import leave_word
 
+            leave_word(warehouse, source)
             hint_if_typing()
             rejected = (
                 Spooler(feed, schedule, table, ReadOptions(names(key), plain=plain), _tell).run().rejected

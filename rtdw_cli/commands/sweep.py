@@ -39,7 +39,7 @@ def sweep(
     """Move the real-time partition into Parquet, at one consistent point.
 
     It also compacts, and removes files that nothing needs. It changes no answer and holds up no load or
-    query. If another sweep is under way, this one leaves the work to it.
+    query. If another sweep is under way, this one leaves the work to it, unless it has --retain.
 
     Nothing expires without --retain, which spares what frozen snapshots and cursors need.
 
@@ -65,8 +65,8 @@ def sweep(
         else "Another sweep is under way."
     )
     with Warehouse.open(warehouse) as opened:
-        if rules and swept:
-            _retain(opened, rules)
+        if rules:
+            _retain(opened, rules, is_swept=bool(swept))
         publishing.run(opened)
 
 
@@ -76,13 +76,18 @@ def _rules(warehouse: "Warehouse", texts: list[str]) -> "list[Rule]":
     return parse_rules(warehouse.catalog, texts)
 
 
-def _retain(warehouse: "Warehouse", rules: "list[Rule]") -> None:
+def _retain(warehouse: "Warehouse", rules: "list[Rule]", is_swept: bool) -> None:
     from rtdw_cli.serving.admin.retention import retain
 
-    expired = retain(warehouse, rules)
+    expired = retain(warehouse, rules, is_swept)
     summarize(f"Expired {expired.rows:,} rows, and removed {expired.versions:,} old versions.")
     for follower in dict.fromkeys(expired.holds):
         summarize(f"What {follower} has yet to read is kept.")
+    for table, count in expired.uncounted.items():
+        say(
+            f"an aggregate may lack {count:,} of the rows that have now expired from {table}.",
+            "They came after others of their age had expired, and may have been those, sent again.",
+        )
     for table, models in expired.spared.items():
         say(
             f"all the history of {table} is kept, since models are built from it: {', '.join(models)}.",

@@ -47,8 +47,15 @@ PRAGMA journal_mode = WAL;
 """
 
 
-def damaged(folder: Path, what: str) -> Failure:
-    return Failure(f"the warehouse {folder} is damaged: {what}.", RESTORE)
+def damaged(folder: Path, what: str, remedy: str = RESTORE) -> Failure:
+    return Failure(f"the warehouse {folder} is damaged: {what}.", remedy)
+
+
+def read_only(folder: Path) -> Failure:
+    return Failure(
+        f"you may read the warehouse {folder}, but this would write to it.",
+        "Run it as the owner. Queries need only read, as do rtdw-tail, -watch and -trend without --cursor.",
+    )
 
 
 def _run_name(first_seq: int) -> str:
@@ -181,6 +188,8 @@ class Catalog:
                 erased=tuple((first, end) for first, end in table.erased),
                 spared=tuple(Frozen(*point) for point in table.spared),
                 expiries=tuple(table.expiries),
+                expired_key=table.expired_key and (table.expired_key[0], table.expired_key[1]),
+                resent=tuple((first, last) for first, last in table.resent),
                 ignored=tuple(table.ignored),
                 former_names=tuple(table.former_names),
                 references=tuple(
@@ -312,6 +321,8 @@ class Catalog:
                 raise self._locked() from None
             if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or "no such table" in str(error):
                 raise damaged(self.folder, f"{FILE} can't be read ({error})") from None
+            if name == "SQLITE_READONLY" and not self.is_writable:
+                raise read_only(self.folder) from None
             if name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")):
                 raise Failure(
                     f"{self.folder / FILE}: {error}; nothing that was committed is lost.",

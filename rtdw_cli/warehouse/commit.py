@@ -118,6 +118,7 @@ class _Draft:
         self._snapshot = snapshot
         self._stack = stack
         self._written: list[Written] = []
+        self._resent: list[tuple[int, int]] = []  # spans of _seq that may bring back rows which have expired
 
     def prepare(self) -> bool:
         """Write the segments, and tell whether anything has changed."""
@@ -161,6 +162,9 @@ class _Draft:
             or (len(times) == 2 and (changes.first_ts or 0) < times[0]),
             changes=table.changes + sum(segment.rows for segment, _ in self._written),
         )
+        if table.expiries:
+            resent = ((first_seq + first, first_seq + last) for first, last in self._resent)
+            table = table._replace(resent=(*table.resent, *resent))
         table = table._replace(id=self._warehouse.catalog.save_table(table))
         self._warehouse.publish(
             Written(_placed(segment, first_seq)._replace(table_id=table.id), contents)
@@ -233,7 +237,9 @@ class _Draft:
             written = self._write(era, [file], settling.match_bag_deletes(era, file, by_meaning=True))
         steps = self._changes.steps
         is_replaced = part in steps and any(isinstance(it, Replacement) for it in steps[steps.index(part) :])
-        has_lost_rows = self._table.erased or self._table.expiries  # which its source may delete yet
+        has_lost_rows = self._table.has_erased_rows or self._table.expiries  # which its source may delete yet
+        if not is_whole(written):
+            self._resent.append((part.first_seq, part.last_seq))
         if self._keep_strays and not (is_whole(written) or is_replaced or has_lost_rows):
             if self._changes.source:
                 raise strays.refusal(self._table.name)
@@ -244,6 +250,7 @@ class _Draft:
     def _replace(self, step: Replacement) -> None:
         had_rows, old_era = bool(self._table.changes or self._written), len(self._table.keys) - 1
         contents: list[Written] = []
+        self._resent.append((step.seq, step.seq))
         for part in step.parts:
             self._evolve(part.shape, replaced=True)
             contents += self._settle(part, partial(self._as_files, contents))

@@ -63,12 +63,17 @@ def _namings(table: Table) -> Iterator[tuple[int, int | None, list[StoredColumn]
 class Erasure:
     """The keys to erase from one table, in temporary tables of the connection."""
 
-    def __init__(self, connection: Connection, snapshot: Snapshot, name: str, choose: Chooser) -> None:
+    def __init__(self, connection: Connection, snapshot: Snapshot, name: str, choose: Chooser | None) -> None:
+        """Without `choose`, it has the keys of the connection's last one, and those they have changed to."""
         self.table = snapshot.tables[name]
         self.eras = Era.all(connection, self.table, snapshot.files(name))
         self._connection = connection
         for era in self.eras:
             versions = f"(SELECT {era.columns} FROM {era.versions()})"
+            if choose is None:
+                none = f"SELECT {era.keys} FROM {versions} LIMIT 0"
+                connection.execute(f"CREATE TEMP TABLE IF NOT EXISTS {self.keys(era)} AS {none}")
+                continue
             # The delete of a row that was never stored makes no version, but its values are in the log.
             strays = f"""(
                 FROM {_whole(era).log()} ANTI JOIN {versions} USING ({era.keys}) WHERE _deleted
@@ -101,6 +106,10 @@ class Erasure:
 
     def count(self) -> Count:
         return Count(*self._one(f"SELECT count(*) - count(_end_seq), count(*) FROM {self._stamps()}"))
+
+    def takes_all(self) -> bool:
+        others = union(f"SELECT 1 FROM {self.others(era)}" for era in self.eras)
+        return not self._one(f"SELECT EXISTS (FROM {others})")[0]
 
     def span(self, seq: int) -> tuple[int, int]:
         """From the `_seq` that brought the first of the rows, up to the one that ended the last."""

@@ -1,5 +1,6 @@
 """The warehouse folder: opening it, and how files enter and leave it."""
 
+import errno
 import os
 import re
 import shutil
@@ -16,13 +17,14 @@ from rtdw_cli.durable import copy_access, move, rename, sync, write
 from rtdw_cli.errors import Failure
 from rtdw_cli.temporary import clear_abandoned, private_folder
 from rtdw_cli.warehouse import locks
-from rtdw_cli.warehouse.catalog import FILE, Catalog, damaged
+from rtdw_cli.warehouse.catalog import FILE, Catalog, damaged, read_only
 from rtdw_cli.warehouse.integrity import CHANGED, checksum_of, fault_in
 from rtdw_cli.warehouse.records import REALTIME, Segment, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
 
 INLINE_BYTES = 128 << 10  # a smaller real-time segment goes in the catalog, which saves two fsyncs
 PARTITIONS = ("realtime", "static")
+CHECK = "For the way back: rtdw-admin check"
 
 
 class Written(NamedTuple):
@@ -62,6 +64,11 @@ class Warehouse:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self._cleanup.close()
+        if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
+            path = Path(str(error.filename)).absolute()
+            is_data = path.parent.name in PARTITIONS  # which is only ever opened to be read
+            if path.is_relative_to(self.folder) and not (is_data or self.catalog.is_writable):
+                raise read_only(self.folder) from error
 
     @cached_property
     def temporary(self) -> Path:
@@ -174,7 +181,7 @@ class Warehouse:
         if segment.id not in self._unpacked:
             data = self.catalog.blob(segment)
             if zlib.crc32(data) != segment.checksum:
-                raise damaged(self.folder, f"segment {segment.id} in {FILE} {CHANGED}")
+                raise damaged(self.folder, f"segment {segment.id} in {FILE} {CHANGED}", CHECK)
             self._unpacked[segment.id] = self.temporary / f"{segment.id}.parquet"
             write(self._unpacked[segment.id], data)
         return self._unpacked[segment.id]
@@ -183,7 +190,7 @@ class Warehouse:
         """Check files against their checksums, as before rewriting them, which would hide any damage."""
         for segment in segments:
             if segment.file and (fault := fault_in(self.folder / segment.file, segment)):
-                raise damaged(self.folder, f"{segment.file} {fault}")
+                raise damaged(self.folder, f"{segment.file} {fault}", CHECK)
 
 
 def _create(folder: Path) -> None:

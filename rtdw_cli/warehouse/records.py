@@ -78,6 +78,8 @@ class Table(NamedTuple):
     expiries: tuple[int, ...] = ()
     expired_before: int | None = None  # those rows' times were below this, in microseconds
     expired_by: int | None = None  # the id of the column that had them
+    expired_key: tuple[int, int] | None = None  # if the key is one integer: its id, and their highest value
+    resent: tuple[tuple[int, int], ...] = ()  # first and last _seq of commits since that may repeat them
     ignored: tuple[str, ...] = ()  # columns that were dropped here, though the source still sends them
     former_names: tuple[str, ...] = ()
     # Of a mart: the _seq that its rows were computed at. It keeps no history, so its horizon is its last_seq.
@@ -88,6 +90,10 @@ class Table(NamedTuple):
     def is_derived(self) -> bool:
         """Whether one of our commands computes it from other tables. Its owner is then that command."""
         return (self.owner or "").startswith("rtdw-")
+
+    @property
+    def has_erased_rows(self) -> bool:
+        return any(first < end for first, end in self.erased)
 
     @property
     def live_columns(self) -> list[StoredColumn]:

@@ -18,6 +18,7 @@ from rtdw_cli.stream.table_reader import lists_name
 from rtdw_cli.warehouse.donors import NOWHERE, find_donors
 from rtdw_cli.warehouse.era import Era, File, converted
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.lost_rows import may_be_missing
 from rtdw_cli.warehouse.pieces import even_pieces, split
 from rtdw_cli.warehouse.records import BASE, DELTA, REALTIME, StoredColumn
 from rtdw_cli.warehouse.writing import rows_in
@@ -27,7 +28,10 @@ _PIECE_BYTES = 96 << 20
 
 
 def fill_unchanged(era: Era, part: File, required: bool) -> str:
-    """The part's log rows, with each unchanged value taken from the last version that was sent one."""
+    """The part's log rows, with each unchanged value taken from the last version that was sent one.
+
+    If the values are `required`, a change to a row that was erased or has expired is left out.
+    """
     changes = era.scan([part], REALTIME, extra=", file._unchanged")
     stored = f"(FROM {era.near(changes).present()} SEMI JOIN {changes} USING ({era.keys}))"
     events = era.connection.sql(f"""
@@ -48,19 +52,24 @@ def fill_unchanged(era: Era, part: File, required: bool) -> str:
 
     listed = set(pc.unique(unchanged.flatten()).to_pylist())
     columns = [each for each in era.table.live_columns if each.name in listed and each.alias not in era.key]
-    donors = {"_ord": pa.array(ords)}
+    donors, is_missing = {"_ord": pa.array(ords)}, np.zeros(len(ords), np.bool_)
     for column in columns:
         keeps = lists_name(unchanged, column.name) & ~deleted
         donor = find_donors(ords, deleted, previous, keeps)
         if required and (donor == NOWHERE).any():
-            raise BadData(
-                f"a change leaves {era.table.name}.{column.name} as it was, but that row is missing.",
-                "To bring the table level with its source: rtdw-capture --resync",
-            )
+            is_missing |= donor == NOWHERE
+            lacking = column.name
         donors[f"{column.alias}_from"] = pa.array(np.append(ords, -1)[donor], mask=~keeps)
+    donors["_is_missing"] = pa.array(is_missing)
     era.connection.from_arrow(pa.table(donors).__arrow_c_stream__()).query(
         "arrived", "CREATE OR REPLACE TEMP TABLE donors AS FROM arrived"
     )
+    astray = f"FROM {changes} JOIN donors USING (_ord) WHERE _is_missing AND NOT {may_be_missing(era.table)}"
+    if is_missing.any() and era.connection.execute(f"SELECT 1 {astray} LIMIT 1").fetchall():
+        raise BadData(
+            f"a change leaves {era.table.name}.{lacking} as it was, but that row is missing.",
+            "To bring the table level with its source: rtdw-capture --resync",
+        )
 
     versions = union([f"SELECT {era.columns} FROM {changes}", f"FROM {stored}"])
     joins = "".join(
@@ -73,7 +82,8 @@ def fill_unchanged(era: Era, part: File, required: bool) -> str:
         f"if({name}_from IS NULL, {name}, {name}_kept) AS {name}" if name in kept else name
         for name in era.columns.split(", ")
     )
-    return f"(SELECT {', '.join(fields)}, _deleted FROM {changes} JOIN donors USING (_ord){joins})"
+    filled = f"{changes} JOIN donors USING (_ord){joins}"
+    return f"(SELECT {', '.join(fields)}, _deleted FROM {filled} WHERE NOT _is_missing)"
 
 
 def match_bag_deletes(era: Era, part: File, by_meaning: bool = False) -> str:

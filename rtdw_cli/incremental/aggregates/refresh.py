@@ -18,12 +18,13 @@ from rtdw_cli.incremental.core import delta, state
 from rtdw_cli.incremental.core.delta import Input, Inputs
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import identifier, literal
-from rtdw_cli.stream.types import MOMENTS
 from rtdw_cli.warehouse.changes import ChangeLog
+from rtdw_cli.warehouse.complaints import in_users_terms
 from rtdw_cli.warehouse.cursors import Cursor
+from rtdw_cli.warehouse.lost_rows import may_have_expired
 from rtdw_cli.warehouse.records import Frozen, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
-from rtdw_cli.warehouse.views import TableViews, has_aged
+from rtdw_cli.warehouse.views import TableViews
 
 WORK = "rtdw_work"  # the schema of working tables
 _MANY_CHANGES = 200_000
@@ -93,9 +94,9 @@ class Refresh:
             try:
                 return self._level_or_afresh(level)
             except _BAD_VALUE as error:  # the SQL that DuckDB quotes is ours, which would only mislead
-                name = self.aggregate.name
+                name, reason = self.aggregate.name, in_users_terms(str(error).splitlines()[0], self._inputs)
                 raise Failure(
-                    f"the aggregate {name} can't be computed: {str(error).splitlines()[0]}",
+                    f"the aggregate {name} can't be computed: {reason}",
                     f"Correct the row, or give {name} new SQL with rtdw-agg add --replace.",
                 ) from error
 
@@ -290,15 +291,11 @@ class Refresh:
 
 
 def _is_counted(table: Table) -> str:
-    """Not the deletes of rows that expire, nor later changes to rows so old, which may be the same."""
+    """Not the deletes of rows that expire, nor later changes to what may be the same rows."""
     if not table.expiries:
         return "true"
-    passed = [f"_seq IN ({', '.join(map(str, table.expiries))})"]
-    for column in table.live_columns:
-        if column.id == table.expired_by and column.type in MOMENTS and table.expired_before is not None:
-            aged = has_aged(column, identifier(column.label), table.expired_before)
-            passed.append(f"(_seq > {table.expiries[-1]} AND {aged})")
-    return f"NOT ({' OR '.join(passed)})"
+    again = may_have_expired(table, lambda column: identifier(column.label))
+    return f"NOT (_seq IN ({', '.join(map(str, table.expiries))}) OR {again})"
 
 
 def _among(level: Level, rows: str, groups: str) -> str:

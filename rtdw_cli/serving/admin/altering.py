@@ -13,7 +13,8 @@ from rtdw_cli.serving.admin.dependents import (
     refuse_derived,
 )
 from rtdw_cli.serving.admin.derived import rebuild_copies
-from rtdw_cli.serving.admin.scrubbing import scrub
+from rtdw_cli.serving.admin.lines import LINE_TABLES
+from rtdw_cli.serving.admin.scrubbing import READERS_SECONDS, scrub
 from rtdw_cli.serving.marts.definition import Mart, all_marts
 from rtdw_cli.serving.marts.models.model import unlisted
 from rtdw_cli.sql.connection import connect
@@ -21,25 +22,25 @@ from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.merging import Rewrite
-from rtdw_cli.warehouse.records import DROPPED, REALTIME, REJECTS, StoredColumn, Table, read_layout
+from rtdw_cli.warehouse.records import DROPPED, REALTIME, StoredColumn, Table, read_layout
 from rtdw_cli.warehouse.rewriting import no_load, no_sweep, rewrite_file, swap, with_erased
 from rtdw_cli.warehouse.views import named_in
 
 _RESERVED = ("agg.", "mart.", "rtdw.", "dispatch.", "history.", "static.", "realtime.")
-_READERS_SECONDS = 30
 
 
 def drop_table(warehouse: Warehouse, name: str, force: bool) -> str | None:
     catalog = warehouse.catalog
     with _alone(warehouse, name) as table:
         _refuse_dependents(warehouse, table, None, force, also=_frozen_with(catalog, table))
+        is_mirror = table.owner and not table.is_derived
         with catalog.transaction():
             catalog.drop_table(table.name)
-            if table.owner:
+            if is_mirror:
                 catalog.put_entry(DROPPED, table.name, table.owner)
             catalog.advance(1)
     warehouse.collect_garbage()
-    if table.owner is None:
+    if not is_mirror:
         return None
     return (
         f"changes to {table.name} from {table.owner} are passed over from now on. A new copy of the table, "
@@ -52,7 +53,7 @@ def rename_table(warehouse: Warehouse, name: str, new: str, force: bool) -> str 
     if not new.strip() or "\0" in new or new.lower() == "rejects" or new.lower().startswith(_RESERVED):
         raise UsageError(f"{new!r} can't name a table.")
     with _alone(warehouse, name, new) as table:
-        _refuse_rejects(table)
+        _refuse_fixed(table)
         _refuse_dependents(warehouse, table, None, force)
         _rename(catalog, table, new)
     if table.owner:
@@ -77,7 +78,7 @@ def _rename(catalog: Catalog, table: Table, new: str) -> None:
 def drop_column(warehouse: Warehouse, name: str, label: str, purge: bool, force: bool) -> str | None:
     catalog = warehouse.catalog
     with _alone(warehouse, name) as table:
-        _refuse_rejects(table)
+        _refuse_fixed(table)
         named = [each for each in table.columns if each.label.lower() == label.lower()]
         live = next((each for each in named if each.dropped is None), None)
         _check_column(table, label, named if purge else [live] if live else [])
@@ -91,7 +92,7 @@ def drop_column(warehouse: Warehouse, name: str, label: str, purge: bool, force:
             pass
     if purge:
         failures = rebuild_copies(warehouse, [table.name])  # `select *` has it without naming it
-        scrub(warehouse, _READERS_SECONDS)
+        scrub(warehouse, READERS_SECONDS)
         if failures:
             raise Failure(f"a mart may still hold {label}: {failures[0]}", "Mend it, and purge again.")
     if live is None:
@@ -127,13 +128,16 @@ def _alone(warehouse: Warehouse, name: str, *more: str) -> Iterator[Table]:
     """The table, while nothing else can change it."""
     with no_sweep(warehouse), no_load(warehouse, find_table(warehouse.catalog, name).name, *more):
         table = find_table(warehouse.catalog, name)
-        refuse_derived(table)
+        refuse_derived(table, but_for=LINE_TABLES)
         yield table
 
 
-def _refuse_rejects(table: Table) -> None:
-    if table.name == REJECTS:
-        raise Failure("rejects has a fixed name and columns.", "To empty it: rtdw-admin drop-table rejects")
+def _refuse_fixed(table: Table) -> None:
+    if table.name in LINE_TABLES:
+        raise Failure(
+            f"{table.label} has a fixed name and columns.",
+            f"To empty it: rtdw-admin drop-table {table.label}",
+        )
 
 
 def _refuse_dependents(

@@ -17,7 +17,7 @@ from rtdw_cli.progress import Report, unreported
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.catalog import FILE, Catalog
 from rtdw_cli.warehouse.cursors import Cursor
-from rtdw_cli.warehouse.folder import PARTITIONS, Warehouse
+from rtdw_cli.warehouse.folder import CHECK, PARTITIONS, Warehouse
 from rtdw_cli.warehouse.integrity import fault_in
 from rtdw_cli.warehouse.records import BACKUP, HELD, Segment
 
@@ -28,8 +28,30 @@ class BackedUp(NamedTuple):
     bytes: int
 
 
+def is_backup(catalog: Catalog) -> bool:
+    """Whether a backup was made to this folder. It may have been put to use since."""
+    return _own_record(catalog) is not None
+
+
+def is_unused_backup(catalog: Catalog) -> bool:
+    record = _own_record(catalog)
+    return bool(record and record["seq"] == catalog.seq)
+
+
+def backups_of(catalog: Catalog) -> dict[Path, int]:
+    """Their `_seq` by their folders, the latest first."""
+    found = {Path(name): record["seq"] for name, record in catalog.entries(BACKUP).items()}
+    found.pop(catalog.folder.resolve(), None)
+    return dict(sorted(found.items(), key=lambda pair: -pair[1]))
+
+
+def record_backup(catalog: Catalog, folder: Path, seq: int) -> None:
+    catalog.put_entry(BACKUP, str(folder.resolve()), {"seq": seq, "at": time.time()})
+
+
 def back_up(warehouse: Warehouse, folder: Path, report: Report = unreported) -> BackedUp:
-    folder = folder.resolve()
+    """From a backup, it is a restore: the copy is then no backup, but the warehouse."""
+    folder, is_restore = folder.resolve(), is_unused_backup(warehouse.catalog)
     _check_place(warehouse.folder.resolve(), folder)
     with Warehouse.open(folder, create=True) as copy:
         # With this lock, nothing takes the new files for strays before the catalog names them.
@@ -37,17 +59,24 @@ def back_up(warehouse: Warehouse, folder: Path, report: Report = unreported) -> 
             if not alone:
                 raise TryAgain(f"another backup is being written to {folder}.")
             _check_ancestry(warehouse.catalog, copy.catalog)
-            done = _bring_up(copy, warehouse, report)
+            done = _bring_up(copy, warehouse, is_restore, report)
         copy.collect_garbage()
-    if warehouse.catalog.is_writable:
-        _record(warehouse.catalog, folder, done.seq)
+    if warehouse.catalog.is_writable and not is_restore:
+        record_backup(warehouse.catalog, folder, done.seq)
     return done
+
+
+def _own_record(catalog: Catalog) -> dict[str, float] | None:
+    record: dict[str, float] | None = catalog.entry(BACKUP, str(catalog.folder.resolve()))
+    return record
 
 
 def _check_place(original: Path, folder: Path) -> None:
     if folder.is_relative_to(original):
         raise UsageError(f"{folder} is in the warehouse itself.", "Name a folder on another disk.")
     ours = {*PARTITIONS, "pins", "scratch", "lost+found"}
+    if folder.is_file():
+        raise UsageError(f"{folder} is a file.", "Name a new folder, or an earlier backup.")
     if folder.exists() and not Catalog.exists(folder) and {path.name for path in folder.iterdir()} - ours:
         raise Failure(f"{folder} has other files in it.", "Name a new folder, or an earlier backup.")
 
@@ -57,10 +86,11 @@ def _check_ancestry(original: Catalog, copy: Catalog) -> None:
     if not copy.seq or original.stamp(copy.seq) == copy.stamp(copy.seq):
         return
     what = "has commits that this warehouse lacks" if copy.id == original.id else "is another warehouse"
-    raise Failure(f"{copy.folder} {what}, so it is left as it is.", "Back up to a new folder.")
+    remedy = "To restore, move it away first." if is_unused_backup(original) else "Back up to a new folder."
+    raise Failure(f"{copy.folder} {what}, so it is left as it is.", remedy)
 
 
-def _bring_up(copy: Warehouse, warehouse: Warehouse, report: Report) -> BackedUp:
+def _bring_up(copy: Warehouse, warehouse: Warehouse, is_restore: bool, report: Report) -> BackedUp:
     Catalog.create(copy.scratch / FILE)
     with locks.pinned(warehouse.folder / "pins"), closing(Catalog(copy.scratch)) as draft:
         warehouse.catalog.copy_to(draft)
@@ -75,7 +105,10 @@ def _bring_up(copy: Warehouse, warehouse: Warehouse, report: Report) -> BackedUp
         for partition in PARTITIONS:
             sync(copy.folder / partition)
         _prepare_for_restore(draft)
-        _record(draft, copy.folder, draft.seq)
+        if is_restore:
+            draft.drop_entry(BACKUP, str(copy.folder))
+        else:
+            record_backup(draft, copy.folder, draft.seq)
         draft.copy_to(copy.catalog)
         return BackedUp(draft.seq, len(new), total)
 
@@ -105,9 +138,5 @@ def _prepare_for_restore(catalog: Catalog) -> None:
             catalog.drop_entry(HELD, source)
 
 
-def _record(catalog: Catalog, folder: Path, seq: int) -> None:
-    catalog.put_entry(BACKUP, str(folder), {"seq": seq, "at": time.time()})
-
-
 def _not_copied(why: str) -> Failure:
-    return Failure(f"{why}, so the backup is left as it was.", "For the way back: rtdw-admin check")
+    return Failure(f"{why}, so the backup is left as it was.", CHECK)

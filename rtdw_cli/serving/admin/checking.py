@@ -7,12 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from rtdw_cli.incremental.aggregates.definition import all_aggregates
 from rtdw_cli.progress import Report, unreported
+from rtdw_cli.serving.admin.backup import backups_of, is_unused_backup
+from rtdw_cli.serving.admin.lines import LINE_TABLES
+from rtdw_cli.serving.marts.definition import all_marts
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.catalog import FILE, Catalog
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.integrity import CHANGED, fault_in
-from rtdw_cli.warehouse.records import BACKUP, CLOSED, REJECTS, Segment, Table
+from rtdw_cli.warehouse.records import CLOSED, Segment, Table
 
 _READERS = 4
 
@@ -65,26 +69,45 @@ def _describe(catalog: Catalog, table: Table, segment: Segment, fault: str) -> D
 
 
 def _way_back(catalog: Catalog, table: Table, segment: Segment) -> str:
-    recorded = catalog.entries(BACKUP)
-    own = recorded.pop(str(catalog.folder.resolve()), None)
-    if own and own["seq"] == catalog.seq and segment.file:
-        return "This is a backup. Remove that file, and back up to this folder again."
-    backups = [Path(name) for name in sorted(recorded, key=lambda name: -recorded[name]["seq"])]
+    if is_unused_backup(catalog):
+        remove = "Remove that file, and back" if segment.file else "Back"
+        return f"This is a backup. {remove} up to this folder again."
+    backups = backups_of(catalog)
     for backup in backups if segment.file else ():
         if not fault_in(spare := backup / str(segment.file), segment):
             copying = shlex.join(["cp", str(spare), str(catalog.folder / str(segment.file))])
             return f"A backup has it whole, so nothing is lost: {copying}"
-    if table.is_derived:
-        return f"It is computed, so nothing is lost: drop it with {table.owner}, and add it again."
-    if table.name == REJECTS:
-        refill = "its lines are lost"
-    elif table.owner:
-        refill = "then rtdw-capture --resync brings back its rows, but not its history"
-    else:
-        refill = "then load it again"
-    dropping = shlex.join(["rtdw-admin", "drop-table", table.label])
     restoring = _restore(next(filter(Catalog.exists, backups), None))
-    return f"{restoring}\nOr give up this table: {dropping}; {refill}."
+    if not table.is_derived or table.name in LINE_TABLES:
+        dropping = shlex.join(["rtdw-admin", "drop-table", table.label])
+        return f"{restoring}\nOr give up this table: {dropping}; {_refill(table)}."
+    name, loss = _definition_of(catalog, table)
+    anew = f"{table.owner} drop {name}; then add it again"
+    return (
+        f"{restoring}\nOr give up {loss}: {anew}." if loss else f"It is computed, so nothing is lost: {anew}."
+    )
+
+
+def _refill(table: Table) -> str:
+    if table.name in LINE_TABLES:
+        return "its lines are lost"
+    if table.owner:
+        return "then rtdw-capture --resync brings back its rows, but not its history"
+    return "then load it again, or capture its files with --resync"
+
+
+def _definition_of(catalog: Catalog, table: Table) -> tuple[str, str | None]:
+    """The aggregate or mart that a table belongs to, and what computing that anew would not bring back."""
+    for aggregate in all_aggregates(catalog):
+        if table.name in aggregate.tables:
+            inputs = filter(None, (catalog.table(each.name) for each in aggregate.inputs.values()))
+            return aggregate.name, "what expired rows added" if any(
+                each.expiries for each in inputs
+            ) else None
+    for mart in all_marts(catalog).values():
+        if mart.definition.table == table.name:
+            return mart.name, "the keys that its model has issued" if mart.definition.model else None
+    return table.label, None
 
 
 def _restore(backup: Path | None) -> str:

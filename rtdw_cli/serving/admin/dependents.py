@@ -37,8 +37,8 @@ def find_table(catalog: Catalog, name: str) -> Table:
     raise Failure(f"there is no table {name}.", f"The tables: {listed}")
 
 
-def refuse_derived(table: Table) -> None:
-    if table.is_derived:
+def refuse_derived(table: Table, but_for: Collection[str] = ()) -> None:
+    if table.is_derived and table.name not in but_for:
         raise Failure(
             f"{table.owner} computes {table.label} from other tables.",
             f"Change those, or its definition: see {table.owner} --help",

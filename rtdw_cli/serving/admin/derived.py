@@ -7,6 +7,7 @@ from rtdw_cli.incremental.aggregates.definition import Aggregate
 from rtdw_cli.incremental.aggregates.reading import open_views
 from rtdw_cli.incremental.aggregates.running import Runner
 from rtdw_cli.incremental.trends.series import group_name
+from rtdw_cli.serving.admin.backup import is_backup
 from rtdw_cli.serving.admin.dependents import aggregates_reading, marts_reading
 from rtdw_cli.serving.cache.erasing import remove_objects_reading
 from rtdw_cli.serving.marts.running import Runner as MartRunner
@@ -56,7 +57,9 @@ def rebuild_copies(warehouse: Warehouse, names: Collection[str]) -> list[Failure
             failures.append(outcome)
 
     if marts:
-        MartRunner(warehouse).run([mart.name for mart in marts], rebuild=True, report=note)
+        # A backup has the live warehouse's targets, which must not be set back to its own past.
+        runner = MartRunner(warehouse, delivers=not is_backup(warehouse.catalog))
+        runner.run([mart.name for mart in marts], rebuild=True, report=note)
     remove_objects_reading(warehouse, [*names, *(mart.definition.table for mart in marts)])
     return failures
 
@@ -79,4 +82,6 @@ def _forget_vanished_groups(warehouse: Warehouse, aggregate: Aggregate) -> None:
                 cursor = Cursor.read(catalog, found.command, found.name)
                 if cursor.seq is not None and not cursor.state["memory"].keys() <= groups:
                     memory = {name: kept for name, kept in cursor.state["memory"].items() if name in groups}
-                    cursor.move(catalog, cursor.seq, cursor.state | {"memory": memory})
+                    moved = cursor.move(catalog, cursor.seq, cursor.state | {"memory": memory})
+                    if cursor.is_restored:
+                        moved.mark_restored(catalog)

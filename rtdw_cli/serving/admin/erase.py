@@ -1,7 +1,8 @@
 """Erasing rows from a warehouse, in steps that a second run can finish.
 
 First an ordinary delete, which followers see. Then the rows leave every file, what was computed from them is
-made again, and the replaced bytes are removed. The condition is never stored: until the table's files are
+made again, and the replaced bytes are removed. A run asks the condition once, since it may read
+what the delete changes. It is never stored: until the table's files are
 swapped, it finds the same rows again, and from then on an entry says that work is left.
 """
 
@@ -13,8 +14,9 @@ from functools import partial
 
 import duckdb
 
-from rtdw_cli.errors import Failure, UsageError
+from rtdw_cli.errors import Failure, TryAgain, UsageError
 from rtdw_cli.serving.admin import derived, lines
+from rtdw_cli.serving.admin.backup import is_unused_backup, record_backup
 from rtdw_cli.serving.admin.dependents import (
     aggregates_reading,
     cached_reading,
@@ -23,8 +25,8 @@ from rtdw_cli.serving.admin.dependents import (
     marts_reading,
     refuse_derived,
 )
-from rtdw_cli.serving.admin.exports import Export, definitions_with, exports_of
-from rtdw_cli.serving.admin.scrubbing import scrub, wait_until
+from rtdw_cli.serving.admin.exports import Export, definitions_with, exports_of, uncommitted
+from rtdw_cli.serving.admin.scrubbing import READERS_SECONDS, scrub, wait_until
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.sql.quoting import identifier
 from rtdw_cli.warehouse.conditions import Condition
@@ -36,7 +38,8 @@ from rtdw_cli.warehouse.views import create_views, named_in
 
 _UNFINISHED = "erasure"  # a kind of entry, named for a table whose derived results are still to be purged
 _MEMORY = "1GB"
-_READERS_SECONDS = 30
+_FOLLOWERS_SECONDS = 2
+_MANY_VERSIONS = 100
 
 
 @dataclass
@@ -46,15 +49,16 @@ class Erased:
     discarded: list[str] = field(default_factory=list)  # the sources whose unfinished snapshots go
     exports: list[Export] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    delay: TryAgain | None = None  # why the old bytes are still on the disk
 
 
 def erase(
-    warehouse: Warehouse, name: str, condition: str, tz: str, dry_run: bool, wait: float | None
+    warehouse: Warehouse, name: str, condition: str, tz: str, dry_run: bool, force: bool, wait: float | None
 ) -> Erased:
     """`wait`: how long followers have to take the deletes, and readers to let go of the old files."""
-    table = find_table(warehouse.catalog, name)
-    if table.name not in lines.LINE_TABLES:
-        refuse_derived(table)
+    catalog = warehouse.catalog
+    table, was_unused = find_table(catalog, name), is_unused_backup(catalog)
+    refuse_derived(table, but_for=lines.LINE_TABLES)
     Condition(condition)  # refuses anything but one expression
     with connect(
         warehouse.temporary / "spill" if dry_run else warehouse.scratch / "erase", _MEMORY, tz
@@ -62,10 +66,14 @@ def erase(
         run = _Run(warehouse, sql, table.name, condition)
         if dry_run:
             run.survey()
-        else:
-            run.erase(2 if wait is None else wait)
-    if not dry_run:
-        scrub(warehouse, _READERS_SECONDS if wait is None else wait)
+            return run.outcome
+        run.erase(force, _FOLLOWERS_SECONDS if wait is None else wait)
+    if was_unused:  # it is still only a backup
+        record_backup(catalog, warehouse.folder, catalog.seq)
+    try:
+        scrub(warehouse, READERS_SECONDS if wait is None else wait)
+    except TryAgain as delay:  # the next run finds no rows, so this one must give the account
+        run.outcome.delay = delay
     return run.outcome
 
 
@@ -79,17 +87,20 @@ class _Run:
         self._condition = condition
         self._names = [name, *(each for each in lines.LINE_TABLES if each != name)]
         # A journal's rows are themselves changes, so a delete of one would mean nothing to its reader.
-        self._is_followed = self._catalog.entry("stage-spool", "kind") != "journal"
+        kinds = self._catalog.entry("stage-spool", "kind"), self._catalog.entry("dispatch", "spool")
+        self._is_followed = "journal" not in kinds
 
     def survey(self) -> None:
-        with self._found() as erasures:
+        with self._found(is_first=True) as erasures:
             self._note(erasures)
             self._list_exports(erasures[0])
 
-    def erase(self, wait: float) -> None:
+    def erase(self, force: bool, wait: float) -> None:
         warehouse, catalog = self._warehouse, self._catalog
-        with no_load(warehouse, *self._names), self._found() as erasures:
+        with no_load(warehouse, *self._names), self._found(is_first=True) as erasures:
             self._note(erasures)
+            if not force:
+                self._refuse_everything(erasures[0])
             span = erasures[0].span(catalog.seq)
             deleted = [each.table.name for each in erasures if self._is_followed and each.delete(warehouse)]
         if span[1] and self._is_followed:
@@ -109,13 +120,23 @@ class _Run:
                 for name, mark in unfinished.items() if not self.outcome.failures else ():
                     if catalog.entry(_UNFINISHED, name) == mark:  # else another erasure has come since
                         catalog.drop_entry(_UNFINISHED, name)
-        self.outcome.exports += sorted(set(definitions_with(warehouse, self._connection, lines.TELLING)))
+        self.outcome.exports += uncommitted(warehouse)
+
+    def _refuse_everything(self, erasure: Erasure) -> None:
+        """It is the usual result of a slip, such as a subquery that names a column of the outer table."""
+        label = erasure.table.label
+        is_many = self.outcome.counts[label].versions > _MANY_VERSIONS and self._name not in lines.LINE_TABLES
+        if is_many and erasure.takes_all():
+            raise UsageError(
+                f"--where is true of every row that {label} has ever had; nothing was erased.",
+                "If that is meant: --force",
+            )
 
     def _purge(self) -> bool:
         """False if it must begin again."""
         with self._found() as erasures:
-            # Rows that came during the wait need a `_seq` at which they end, too.
-            if self._is_followed and sum(each.delete(self._warehouse) for each in erasures):
+            # Versions that came during the wait need a `_seq` at which they end, too.
+            if self._is_followed and sum(each.delete(self._warehouse) for each in erasures) > 0:
                 return False
             self._list_exports(erasures[0])
             # The table itself is last, since the lines are found by its rows.
@@ -126,27 +147,27 @@ class _Run:
             return True
 
     @contextmanager
-    def _found(self) -> Iterator[list[Erasure]]:
+    def _found(self, is_first: bool = False) -> Iterator[list[Erasure]]:
         """What there is to erase now: from the table, then from those that keep its lines."""
         connection, condition = self._connection, self._condition
-        with self._warehouse.snapshot(
-            lambda name, label: name in self._names or named_in(condition, label)
-        ) as snapshot:
+        with self._warehouse.snapshot(self._is_wanted) as snapshot:
             if not (table := snapshot.tables.get(self._name)):
                 raise Failure(f"{self._name} was dropped or renamed meanwhile.")
             try:
                 create_views(connection, snapshot, condition)
                 # A subquery on its own present would find nothing once the rows are deleted.
                 connection.execute(f"DROP VIEW main.{identifier(table.label)}")
-                erasure = Erasure(connection, snapshot, self._name, meeting(condition))
+                erasure = Erasure(connection, snapshot, self._name, meeting(condition) if is_first else None)
             except (duckdb.ProgrammingError, duckdb.DataError) as error:
                 columns = ", ".join(dict.fromkeys(column.label for column in table.columns))
                 why = str(error).splitlines()[0].partition("Error: ")[2]
                 raise UsageError(
                     f"--where does not fit {table.label}: {why}",
-                    f"Its columns: {columns}\nA subquery may read other tables, and history.{table.label}.",
+                    f"Its columns: {columns}\nA subquery may read history.{table.label}, and other tables"
+                    " but not aggregates or marts.",
                 ) from None
-            lines.find_telling_values(connection, erasure, condition)
+            if is_first:
+                lines.find_telling_values(connection, erasure, condition)
             choose = lines.lines_of(
                 erasure, meeting(f"TRY((\n{condition}\n))" if _can_try(condition) else condition)
             )
@@ -154,6 +175,11 @@ class _Run:
             if self._name in lines.LINE_TABLES:
                 holders = []
             yield [erasure, *(Erasure(connection, snapshot, name, choose) for name in holders)]
+
+    def _is_wanted(self, name: str, label: str) -> bool:
+        """What is computed from the rows changes as they go, so a second run would find others by it."""
+        table = self._catalog.table(name) if named_in(self._condition, label) else None
+        return name in self._names or bool(table and not table.is_derived)
 
     def _note(self, erasures: list[Erasure]) -> None:
         catalog, outcome, table = self._catalog, self.outcome, erasures[0].table
@@ -184,7 +210,10 @@ class _Run:
 
     def _list_exports(self, erasure: Erasure) -> None:
         span = erasure.span(self._catalog.seq) if self._is_followed else (0, 0)
-        self.outcome.exports = list(exports_of(self._warehouse, erasure.table, span))
+        self.outcome.exports = [
+            *exports_of(self._warehouse, erasure.table, span),
+            *sorted(set(definitions_with(self._warehouse, self._connection, lines.TELLING))),
+        ]
 
     def _has_readers_within(self, span: tuple[int, int]) -> bool:
         table = self._catalog.table(self._name)

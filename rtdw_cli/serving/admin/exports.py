@@ -1,17 +1,25 @@
 """The copies of a table's rows that an erasure can't reach, as far as the catalog knows of them."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from rtdw_cli.serving.admin.backup import backups_of, is_backup
 from rtdw_cli.serving.admin.dependents import Reader, aggregates_reading, cursors_reading, marts_reading
 from rtdw_cli.serving.marts.definition import COPY, Copy
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.records import Table
+from rtdw_cli.warehouse.spools import SPOOL
+
+_SPELLING_OUT = """
+    SELECT kind, name FROM entries WHERE (instr(body, ?) OR instr(body, ?)) AND kind NOT IN ('held', 'run')
+    AND name NOT GLOB 'trend:*'  -- which forgets the groups that are gone
+"""
 
 
 class Export(NamedTuple):
@@ -38,6 +46,8 @@ def exports_of(warehouse: Warehouse, table: Table, span: tuple[int, int]) -> Ite
             advice = (
                 f"It is rewritten from mart.{mart.name}, but its free space and its backups are not ours."
             )
+            if is_backup(catalog):
+                advice = "This is a backup, so it is left as it is. The next rtdw-mart run here rewrites it."
             yield Export("mart target", target, advice)
     kept_up = {(mart.name.lower(), target) for mart in marts for target in mart.targets}
     for copy in (Copy(**body) for body in catalog.entries(COPY).values()):
@@ -47,10 +57,16 @@ def exports_of(warehouse: Warehouse, table: Table, span: tuple[int, int]) -> Ite
     for aggregate in aggregates if table.expiries else ():
         advice = f"It keeps what expired rows added. To drop that: rtdw-agg run --rebuild {aggregate.name}"
         yield Export("aggregate", aggregate.name, advice)
-    for folder in catalog.entries("backup"):
-        yield Export("backup", folder, "Back up to it again, or erase there with -w.")
-    for folder in catalog.entries("dispatch-spool"):
+    for backup in backups_of(catalog):
+        advice = (
+            "Back up to it again. To keep it at its old point, erase there with -w; it then takes no more."
+        )
+        yield Export("backup", str(backup), advice)
+    for folder in catalog.entries(SPOOL):
         yield Export("spool", folder, "It is a warehouse of its own: erase there with -w.")
+
+
+def uncommitted(warehouse: Warehouse) -> Iterator[Export]:
     for scratch in (warehouse.folder / "scratch").iterdir():
         if scratch != warehouse.scratch and _is_in_use(scratch):
             yield Export(
@@ -61,11 +77,12 @@ def exports_of(warehouse: Warehouse, table: Table, span: tuple[int, int]) -> Ite
 def definitions_with(warehouse: Warehouse, connection: Connection, telling: str) -> Iterator[Export]:
     """Catalog entries, such as a cursor's condition, that spell out one of the texts in a table."""
     for (text,) in connection.execute(f"FROM {telling} LIMIT 1000").fetchall():
-        found = "SELECT kind, name FROM entries WHERE instr(body, ?) AND kind NOT IN ('held', 'run')"
-        for kind, name in warehouse.catalog.execute(found, text):
-            yield Export(
-                f"{kind} entry", name, "Its text has a value of these rows. Drop it, and erase again."
-            )
+        spellings = (json.dumps(each)[1:-1] for each in (text, text.replace("'", "''")))  # in SQL, too
+        for kind, name in warehouse.catalog.execute(_SPELLING_OUT, *spellings):
+            advice = "Its text has a value of these rows. Drop it, and erase again."
+            if kind == "source":
+                advice = "Its position has a value of these rows, perhaps in the name of a file."
+            yield Export(f"{kind} entry", name, advice)
 
 
 def _is_in_use(scratch: Path) -> bool:

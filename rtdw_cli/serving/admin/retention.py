@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from rtdw_cli.durations import parse_duration
@@ -26,6 +27,7 @@ from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.expiring import expire_versions
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.lost_rows import counting_key, highest_expired_key, is_late, may_have_expired
 from rtdw_cli.warehouse.records import StoredColumn, Table
 from rtdw_cli.warehouse.rewriting import delete_rows, no_load, no_sweep
 from rtdw_cli.warehouse.sweep import sweep_partition
@@ -46,10 +48,9 @@ class Rule(NamedTuple):
 class Expired:
     rows: int = 0
     versions: int = 0
+    uncounted: dict[str, int] = field(default_factory=dict)  # by table, late rows that aggregates passed over
     holds: list[str] = field(default_factory=list)  # the followers that keep old versions from expiring
-    spared: dict[str, list[str]] = field(
-        default_factory=dict
-    )  # by table, the models that need all its history
+    spared: dict[str, list[str]] = field(default_factory=dict)  # by table, the models built from its history
 
 
 def parse_rules(catalog: Catalog, texts: Sequence[str]) -> list[Rule]:
@@ -76,34 +77,43 @@ def parse_rules(catalog: Catalog, texts: Sequence[str]) -> list[Rule]:
     return list(rules.values())
 
 
-def retain(warehouse: Warehouse, rules: Sequence[Rule]) -> Expired:
+def retain(warehouse: Warehouse, rules: Sequence[Rule], is_swept: bool) -> Expired:
     expired = Expired()
+    if not is_swept:
+        _sweep_in_turn(warehouse)
     with connect(warehouse.scratch / "retain", _MEMORY) as connection:
         for rule in rules:
             is_old = f"_end_ts < make_timestamptz({rule.cutoff})"
             if rule.column:
-                _catch_up(warehouse, rule.table)
                 cutoff = _whole_buckets(warehouse.catalog, connection, rule)
-                if count := _expire_rows(warehouse, connection, rule.table, rule.column, cutoff):
-                    expired.rows += count
-                    sweep_partition(warehouse)
+                while not _expire_rows(warehouse, connection, rule.table, rule.column, cutoff, expired):
+                    pass
                 is_old = f"({is_old} OR {has_aged(rule.column, rule.column.alias, cutoff)})"
-            if models := _models_of(warehouse, rule):
-                expired.spared[find_table(warehouse.catalog, rule.table).label] = models
-                continue
-            _catch_up(warehouse, rule.table)
-            with no_sweep(warehouse):
-                expired.versions += expire_versions(
-                    warehouse,
-                    connection,
-                    rule.table,
-                    is_old,
-                    lambda: min(_needs(warehouse, rule).values()),  # noqa: B023
-                )
-            last_seq = find_table(warehouse.catalog, rule.table).last_seq
-            expired.holds += [who for who, seq in _needs(warehouse, rule).items() if seq < last_seq]
+            _expire_history(warehouse, connection, rule, is_old, expired)
     warehouse.collect_garbage()
     return expired
+
+
+def _sweep_in_turn(warehouse: Warehouse) -> None:
+    """A daily --retain often starts with a plain sweep, and must not leave the work to it."""
+    while not sweep_partition(warehouse):
+        with no_sweep(warehouse):
+            pass
+
+
+def _expire_history(
+    warehouse: Warehouse, connection: Connection, rule: Rule, is_old: str, expired: Expired
+) -> None:
+    if models := _models_of(warehouse, rule):
+        expired.spared[find_table(warehouse.catalog, rule.table).label] = models
+        return
+    _catch_up(warehouse, rule.table)
+    with no_sweep(warehouse):
+        expired.versions += expire_versions(
+            warehouse, connection, rule.table, is_old, lambda: min(_needs(warehouse, rule).values())
+        )
+    last_seq = find_table(warehouse.catalog, rule.table).last_seq
+    expired.holds += [who for who, seq in _needs(warehouse, rule).items() if seq < last_seq]
 
 
 def _time_column(catalog: Catalog, table: Table, label: str) -> StoredColumn:
@@ -139,28 +149,52 @@ def _whole_buckets(catalog: Catalog, connection: Connection, rule: Rule) -> int:
 
 
 def _expire_rows(
-    warehouse: Warehouse, connection: Connection, name: str, column: StoredColumn, cutoff: int
-) -> int:
+    warehouse: Warehouse,
+    connection: Connection,
+    name: str,
+    column: StoredColumn,
+    cutoff: int,
+    expired: Expired,
+) -> bool:
+    """False if it must begin again."""
     catalog = warehouse.catalog
-
-    def mark(table: Table) -> Table:
-        seen = min(
-            (each.cursor(catalog).seq or 0 for each in aggregates_reading(catalog, [name])), default=None
-        )
-        # The first says since when rows are missing. Others matter until aggregates have passed them.
-        recent = [seq for seq in table.expiries[1:-1] if seen is not None and seq > seen]
-        expiries = sorted({*table.expiries[:1], *recent, *table.expiries[-1:], table.last_seq})
-        return table._replace(
-            expiries=tuple(expiries),
-            expired_by=column.id,
-            expired_before=max(cutoff, table.expired_before or cutoff),
-        )
-
+    _catch_up(warehouse, name)
     with no_load(warehouse, name), warehouse.snapshot(lambda each, _: each == name) as snapshot:
-        era = Era.all(connection, snapshot.tables[name], snapshot.files(name))[-1]
-        now = max(time.time_ns() // 1000, era.table.last_ts or 0)
+        table = snapshot.tables[name]
+        era = Era.all(connection, table, snapshot.files(name))[-1]
         aged = f"(FROM {era.present()} WHERE {has_aged(column, column.alias, cutoff)})"
-        return delete_rows(warehouse, era, aged, now, mark)
+        aggregates, key = aggregates_reading(catalog, [name]), counting_key(table)
+        seen = min((each.cursor(catalog).seq or 0 for each in aggregates), default=snapshot.seq)
+        passed = (is_late if any(each.plan.needs_rows for each in aggregates) else may_have_expired)(table)
+        [(uncounted, last_uncounted, highest)] = connection.execute(f"""
+            SELECT count(*) FILTER ({passed}), max(_seq) FILTER ({passed}), max({key.alias if key else 0})
+            FROM {aged}
+        """).fetchall()
+        if uncounted and last_uncounted > seen:  # after this expiry, aggregates would take them for new
+            return False
+        now = max(time.time_ns() // 1000, table.last_ts or 0)
+        mark = partial(_with_expiry, column=column, cutoff=cutoff, highest=highest, seen=seen)
+        count = delete_rows(warehouse, era, aged, now, mark)
+    if uncounted and aggregates:
+        expired.uncounted[table.label] = uncounted
+    if count:
+        expired.rows += count
+        _sweep_in_turn(warehouse)
+    return True
+
+
+def _with_expiry(table: Table, column: StoredColumn, cutoff: int, highest: int, seen: int) -> Table:
+    """Its last commit deleted rows with keys up to `highest`. Aggregates have all that came up to `seen`."""
+    # The first says since when rows are missing. Others matter until aggregates have passed them.
+    recent = [seq for seq in table.expiries[1:-1] if seq > seen]
+    key, before = counting_key(table), highest_expired_key(table) if table.expiries else highest
+    return table._replace(
+        expiries=tuple(sorted({*table.expiries[:1], *recent, *table.expiries[-1:], table.last_seq})),
+        expired_by=column.id,
+        expired_before=max(cutoff, table.expired_before or cutoff),
+        expired_key=(key.id, max(highest, before)) if key and before is not None else None,
+        resent=(),
+    )
 
 
 def _catch_up(warehouse: Warehouse, name: str) -> None:

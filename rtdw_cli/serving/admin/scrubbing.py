@@ -6,6 +6,7 @@ from collections.abc import Callable
 from rtdw_cli.errors import TryAgain
 from rtdw_cli.warehouse.folder import PARTITIONS, Warehouse
 
+READERS_SECONDS = 30  # the usual patience
 _POLL_SECONDS = 0.05
 _AGAIN = "No new query sees the rows. When that has ended, run the same command again."
 

@@ -23,8 +23,9 @@ Report = Callable[[str, Outcome | Failure], None]
 
 
 class Runner:
-    def __init__(self, warehouse: Warehouse, engine: Engine | None = None) -> None:
+    def __init__(self, warehouse: Warehouse, engine: Engine | None = None, delivers: bool = True) -> None:
         self._engine = engine
+        self._delivers = delivers
         self._warehouse = warehouse
         self._catalog = warehouse.catalog
         self._targets: dict[str, Target] = {}  # as `add` was given them, perhaps with passwords
@@ -129,7 +130,8 @@ class Runner:
             connect(self._warehouse.scratch / "spill") as connection,
         ):
             stored = {mart.name: Stored(connection, snapshot, mart.definition) for mart in marts}
-            Courier(self._warehouse, marts, stored, report).deliver(self._targets)
+            if self._delivers:
+                Courier(self._warehouse, marts, stored, report).deliver(self._targets)
             for name, each in stored.items():
                 if is_worth_merging(each.definition, snapshot.segments[each.table.name]):
                     with explained(self._warehouse, name):
