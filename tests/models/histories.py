@@ -1,8 +1,8 @@
-"""Seeded random histories of a small bank, and a record of them that owes nothing to the warehouse."""
+"""Seeded random histories of a small bank."""
 
 import random
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from itertools import count
 
 START = datetime(2024, 1, 30, 12, tzinfo=UTC)
 KEYS = {"accounts": ("bank", "no"), "payments": ("id",)}
@@ -14,12 +14,6 @@ EDGES = [
     for text in ("01-31T23:00", "02-01T00:00", "02-29T23:00", "03-31T22:00", "04-01T00:00", "04-30T22:00")
     for shift in (-1, 0)
 ]
-
-
-class Event(NamedTuple):
-    commit: int
-    time: datetime
-    row: dict | None  # None: deleted
 
 
 class Bank:
@@ -39,10 +33,17 @@ class Bank:
                 "valid_from": "varchar",
                 "balance": "bigint",
             },
-            "payments": {"id": "bigint", "to_bank": "varchar", "to_no": "bigint", "at": "timestamptz"},
+            "payments": {
+                "id": "bigint",
+                "to_bank": "varchar",
+                "to_no": "bigint",
+                "at": "timestamptz",
+                "tick": "bigint",
+            },
         }
         self.rows = {table: {} for table in KEYS}
-        self.events = {table: {} for table in KEYS}  # by key, in order
+        self._times = []  # at which accounts have changed
+        self._ticks = count()  # which tell the order of a payment's versions within one commit
         self._lines = []
 
     def trade(self, commits, resnapshot=False, truncate=False, added_column=None):
@@ -73,14 +74,14 @@ class Bank:
 
     def _new_key(self, table):
         if table == "payments":
-            return (self.random.randrange(40),)
+            return (self.random.randrange(15),)
         return self.random.choice(["a", "a|", "é'\\"]), self.random.randrange(3)
 
     def _values(self, table):
         choice = self.random.choice
         if table == "payments":
-            known = [event.time for events in self.events["accounts"].values() for event in events]
-            at = choice([self.now, START - timedelta(days=400), *self.random.choices(known or [START], k=4)])
+            known = self.random.choices(self._times or [START], k=4)
+            at = choice([self.now, START - timedelta(days=400), *known])
             at = choice([at, at, at - timedelta(microseconds=1), at + timedelta(hours=9), None])
             bank, no = self._new_key("accounts")
             return {
@@ -121,6 +122,7 @@ class Bank:
 
     def _put(self, table, key, row, op, **more):
         row = row | dict(zip(KEYS[table], key, strict=True))
+        row |= {"tick": next(self._ticks)} if table == "payments" else {}
         self._send(table, op, row | more)
         self._note(table, key, row)
 
@@ -130,7 +132,7 @@ class Bank:
         )
 
     def _note(self, table, key, row):
-        self.events[table].setdefault(key, []).append(Event(self.commits, self.now, row))
+        self._times += [self.now] * (table == "accounts")
         if row is None:
             del self.rows[table][key]
         else:

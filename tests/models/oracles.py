@@ -1,130 +1,120 @@
-"""What each model should hold, worked out one event at a time from a `Bank`'s own record."""
-
-import hashlib
-from datetime import date, datetime, time, timedelta
-from itertools import groupby, pairwise
-from zoneinfo import ZoneInfo
+"""What each model should hold, in plain SQL over `history.T`. In a `Bank`, each commit is one instant."""
 
 
-def values(row, names):
-    return row and tuple(row.get(name) for name in names)
-
-
-def committed(events):
-    """The last event of each commit."""
-    return [list(group)[-1] for _, group in groupby(events, lambda event: event.commit)]
-
-
-def stays(events, names):
-    """Each run of equal values: the event that began it, and the one that ended it, if any."""
-    firsts = [next(group) for _, group in groupby(events, lambda event: values(event.row, names))]
-    return [(start, end) for start, end in pairwise([*firsts, None]) if start.row]
-
-
-def at(events, moment=None, commit=None):
-    known = [
-        each
-        for each in events
-        if (not moment or each.time <= moment) and (not commit or each.commit <= commit)
-    ]
-    return known[-1].row if known else None
-
-
-def dimension(bank, type1, type2, type3):
-    for key, events in bank.events["accounts"].items():
-        events = committed(events)
-        rows = [event.row for event in events if event.row]
-        if not rows:
-            continue
-        latest = values(rows[-1], type1)
-        for name in type3:
-            distinct = [None, *(value for value, _ in groupby(row.get(name) for row in rows))]
-            latest += (distinct[-1], distinct[-2])
-        if not type2:
-            yield *key, events[-1].row is None, *latest
-            continue
-        for start, end in stays(events, type2):
-            yield *key, start.time, end and end.time, end is None, *values(start.row, type2), *latest
-
-
-def facts(bank, type2):
-    """Each payment, with the start of its account's row, and whether that account has ever been."""
-    for (id_,), payment in bank.rows["payments"].items():
-        events = committed(bank.events["accounts"].get((payment["to_bank"], payment["to_no"]), []))
-        spans = [(start.time, end and end.time) for start, end in stays(events, type2)]
-        spans, found = [(start, end) for start, end in spans if start != end], None
-        if payment["at"] and spans:
-            moment = max(datetime.fromisoformat(payment["at"]), spans[0][0])
-            found = next(
-                (start for start, end in spans if start <= moment and (not end or moment < end)), None
+def _stays(versions, key, order, watched):
+    """Each run of versions that follow one another with the same watched values."""
+    return f"""(
+        select {key}, {watched}, min({order}) as place, arg_min(first_version, {order}) as first_version,
+            min(_valid_from) as began, arg_max_null(_valid_to, {order}) as ended,
+            arg_max(is_deleted, {order}) as is_deleted
+        from (
+            select *, sum(is_start::int) over (partition by {key} order by {order}) as stay
+            from (
+                select *, v as first_version,
+                    lag(_end_seq) over w is distinct from _seq
+                        or row({watched}) is distinct from lag(row({watched})) over w as is_start,
+                    _end_seq is not null and lead(_seq) over w is distinct from _end_seq as is_deleted
+                from {versions} as v window w as (partition by {key} order by {order})
             )
-        yield id_, found, any(event.row for event in events)
+        ) group by {key}, {watched}, stay
+    )"""
 
 
-def states(bank, name, known):
-    for key, events in bank.events["accounts"].items():
-        events = [
-            event
-            for event, later in pairwise([*events, None])
-            if event.row or not later or later.commit != event.commit
-        ]
-        before = None
-        for start, end in stays(events, [name]):
-            seconds = end and (end.time - start.time).total_seconds()
-            after = end and end.row and end.row[name]
-            is_deleted = bool(end and not end.row)
-            marks = (start.time, end and end.time, seconds, end is None, is_deleted)
-            yield *key, start.row[name], *marks, before, after, *values(start.row, known)
-            before = None if is_deleted else start.row[name]
+def _hashed(*columns):
+    texts = (rf"replace(replace({each}::text, '\', '\\'), '|', '\|')" for each in columns)
+    return f"md5(concat_ws('|', {', '.join(texts)}))"
 
 
-def month_ends(bank, names, zone, months):
-    for month in months:
-        first, following = date(2024, month, 1), date(2024, month + 1, 1)
-        cut = datetime.combine(following, time(), ZoneInfo(zone)).astimezone(ZoneInfo("UTC"))
-        for key, events in bank.events["accounts"].items():
-            if row := at(events, cut - timedelta(microseconds=1)):
-                yield first, following - timedelta(days=1), *key, *values(row, names)
+ACCOUNTS = "(from history.accounts where _end_seq is distinct from _seq)"  # that a reader could have seen
+LATEST = f"(from {ACCOUNTS} qualify _seq = max(_seq) over (partition by bank, no))"
+PAYEES = "(from history.payments where to_bank is not null)"
 
 
-def side_by_side(bank, first, final):
-    for key, events in bank.events["accounts"].items():
-        rows = [at(events, **first), at(events, **final)]
-        if any(rows):
-            one, other = (row and row["balance"] for row in rows)
-            is_changed = one != other or not all(rows)
-            yield *key, is_changed, *map(bool, rows), one, other, (other or 0) - (one or 0)
+def _previous(column):
+    return f"""(
+        select {column} from {ACCOUNTS} as old
+        where (old.bank, old.no) = (latest.bank, latest.no) and old.{column} is distinct from latest.{column}
+        order by _seq desc limit 1
+    )"""
 
 
-def hashed(*key):
-    texts = (str(value).replace("\\", "\\\\").replace("|", "\\|") for value in key)
-    return hashlib.md5("|".join(texts).encode()).hexdigest()
+def type2(tracked, overwritten):
+    """With `city` of type 3."""
+    spans = ", ".join(f"span.{each}" for each in tracked)
+    return f"""
+        select span.bank, span.no, began, ended, ended is null, {spans},
+            {", ".join(f"latest.{each}" for each in overwritten)}, latest.city, {_previous("city")}
+        from {_stays(ACCOUNTS, "bank, no", "_seq", ", ".join(tracked))} as span
+        join {LATEST} as latest on (span.bank, span.no) = (latest.bank, latest.no)
+    """
 
 
-def _payees(bank):
-    for (id_,), events in bank.events["payments"].items():
-        for event in events:
-            if event.row and event.row["to_bank"] is not None:
-                yield id_, (event.row["to_bank"], event.row["to_no"]), event.time
+TYPES_1_AND_3 = f"""
+    select bank, no, _end_seq is not null, status, city, {_previous("city")}, balance, {_previous("balance")}
+    from {LATEST} as latest
+"""
 
 
-def hub(bank):
-    sightings = [
-        (key, each.time) for key, events in bank.events["accounts"].items() for each in events if each.row
-    ]
-    sightings += [(key, moment) for _, key, moment in _payees(bank)]
-    for key, group in groupby(sorted(sightings), lambda pair: pair[0]):
-        yield hashed(*key), *key, next(group)[1]
+def facts(tracked):
+    """Each payment, with the start of its account's row, and whether that account has ever been."""
+    return f"""
+        with spans as (
+            select *, began = min(began) over (partition by bank, no) as is_first
+            from {_stays(ACCOUNTS, "bank, no", "_seq", ", ".join(tracked))}
+            where began is distinct from ended
+        )
+        select id, began, exists (from {ACCOUNTS} as a where a.bank = to_bank and a.no = to_no)
+        from payments left join spans on bank = to_bank and no = to_no and "at" is not null
+            and (began <= "at" or is_first) and ("at" < ended or ended is null)
+    """
 
 
-def link(bank):
-    for (id_, key), group in groupby(sorted(_payees(bank)), lambda each: each[:2]):
-        yield hashed(id_, *key), hashed(id_), hashed(*key), next(group)[2]
+STATES = f"""
+    select id, to_bank, began, ended, date_diff('microsecond', began, ended) / 1e6, ended is null, is_deleted,
+        if(lag(is_deleted) over w, null, lag(to_bank) over w), if(is_deleted, null, lead(to_bank) over w),
+        first_version.to_no
+    from {_stays("history.payments", "id", "tick", "to_bank")} window w as (partition by id order by place)
+"""
+
+MONTH_ENDS = """
+    select month::date, last_day(month), bank, no, balance, status
+    from (
+        select month, timezone('Europe/Oslo', month + interval 1 month) - interval 1 microsecond as moment
+        from range(timestamp '2024-01-01', timestamp '2024-06-01', interval 1 month) as months(month)
+    ) join history.accounts on _valid_from <= moment and (_valid_to > moment or _valid_to is null)
+"""
 
 
-def satellite(bank, names):
-    for key, events in bank.events["accounts"].items():
-        for start, end in stays(committed(events), names):
-            yield hashed(*key), start.time, False, *values(start.row, names)
-            if end and not end.row:
-                yield hashed(*key), end.time, True, *[None] * len(names)
+def side_by_side(seq, moment):
+    return f"""
+        select bank, no, one._seq is null or other._seq is null or one.balance is distinct from other.balance,
+            one._seq is not null, other._seq is not null,
+            one.balance, other.balance, coalesce(other.balance, 0) - coalesce(one.balance, 0)
+        from (from history.accounts where _seq <= {seq} and (_end_seq <= {seq}) is not true) as one
+        full join (
+            from history.accounts where _valid_from <= '{moment}' and (_valid_to <= '{moment}') is not true
+        ) as other using (bank, no)
+    """
+
+
+HUB = f"""
+    select {_hashed("bank", "no")}, bank, no, min(_valid_from) from (
+        select bank, no, _valid_from from history.accounts
+        union all select to_bank, to_no, _valid_from from {PAYEES}
+    ) group by bank, no
+"""
+
+LINK = f"""
+    select {_hashed("id", "to_bank", "to_no")}, {_hashed("id")}, {_hashed("to_bank", "to_no")},
+        min(_valid_from)
+    from {PAYEES} group by id, to_bank, to_no
+"""
+
+
+def satellite(columns):
+    listed, key = ", ".join(columns), _hashed("bank", "no")
+    return f"""
+        with stays as (from {_stays(ACCOUNTS, "bank, no", "_seq", listed)})
+        select {key}, began, false, {listed} from stays
+        union all select {key}, ended, true, {", ".join("null" for _ in columns)} from stays where is_deleted
+    """
