@@ -152,6 +152,32 @@ def test_an_erasure_leaves_no_bytes_in_files_and_lists_the_copies_that_it_cannot
     rtdw.run("mart", "run")  # which still knows the table for its own
 
 
+def test_a_killed_run_leaves_the_marts_of_each_database_at_one_point(rtdw, server):
+    db, folder = server.database(), rtdw.folder
+    load(rtdw, [order(1)])
+    to = f"-- to: bi.duckdb\n-- to: bi.sqlite\n-- to: {db.url}"
+    apply(rtdw, f"-- name: a\n{to}\nfrom orders\n-- name: b\n{to}\nselect count(*) as n from mart.a")
+    load(rtdw, [order(2)])
+    counts = "select (select count(*) from {0}a), n from {0}b"
+
+    def seen():
+        files = (
+            in_duckdb(folder / "bi.duckdb", counts.format("")),
+            in_sqlite(folder / "bi.sqlite", counts.format("")),
+        )
+        return [
+            rows[0] for rows in (rtdw.rows(counts.format("mart.")), *files, db.rows(counts.format("mart.")))
+        ]
+
+    for done, point in enumerate(
+        ["*storing*:write@2", "*duckdb_file*:write@1", "*sqlite_file*:commit@1", "*postgres*:commit@1"]
+    ):
+        assert rtdw.shell(f"RTDW_FAULT='{point}=kill' rtdw-mart run", status=None).returncode
+        assert seen() == [(2, 2)] * done + [(1, 1)] * (4 - done)
+    rtdw.run("mart", "run")
+    assert seen() == [(2, 2)] * 4
+
+
 def test_values_arrive_exactly(rtdw, server):
     db, folder = server.database(), rtdw.folder
     load(rtdw, [order(1)])

@@ -117,6 +117,30 @@ def test_history_outlasts_a_change_of_the_tables_key(rtdw):
     assert len(before) == 3 and rtdw.rows(sql) == before
 
 
+def test_a_dropped_column_keeps_its_past_until_it_is_purged(rtdw):
+    rtdw.load(
+        [
+            schema("people", ["id"], id="bigint", fax="text", city="text"),
+            change("people", "01-01T00:00:00", id=1, fax="one", city="Oslo"),
+            change("people", "01-02T00:00:00", id=1, fax="two", city="Oslo"),
+        ]
+    )
+    rtdw.shell("""set -e
+        rtdw-mart add sat people --model satellite --latest
+        rtdw-admin drop-column people fax
+    """)
+    rtdw.load([change("people", "01-03T00:00:00", id=1, city="Rome")])
+    rtdw.shell("rtdw-mart run --latest && rtdw-mart add later people --model satellite --latest")
+    assert rtdw.rows("select fax, city from mart.sat order by version") == [
+        ("one", "Oslo"),
+        ("two", "Oslo"),
+        (None, "Rome"),
+    ]
+    assert "fax" not in rtdw.query("from mart.later")[0]
+    rtdw.run("admin", "drop-column", "people", "fax", "--purge")
+    assert not any(row.get("fax") for row in rtdw.query("from mart.sat"))
+
+
 def test_a_vault_follows_references_under_a_prefix_and_says_what_it_leaves_out(rtdw):
     references = [
         {"columns": ["boss"], "table": "staff"},

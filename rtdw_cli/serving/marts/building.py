@@ -45,6 +45,7 @@ class Build:
         self._warehouse = warehouse
         self._catalog = warehouse.catalog
         self._batch = batch
+        self._built = mart.built if mart.built and mart.built.definition == mart.definition else None
         self._seq = seq
         self._recipe = recipe_of(mart, engine)
         self._labels = tables_read(warehouse, self._recipe.reads)
@@ -66,8 +67,8 @@ class Build:
                 for name, table in snapshot.tables.items()
                 if table.owner == OWNER and name != definition.table
             }
-            built = self.mart.built
-            is_afresh = rebuild or built is None or built.definition != definition
+            built = self._built
+            is_afresh = rebuild or built is None
             since = None if is_afresh else self._since(snapshot, inputs)
             has_new_marts = built is None or built.marts != marts
             is_due = since is None or has_changes(snapshot, self._labels, since)
@@ -78,15 +79,20 @@ class Build:
                         draft = self._compute(connection, snapshot, since, has_new_marts)
                     if draft:
                         count = Stored(connection, laid_over(snapshot, draft, self._seq), definition).count()
-        built = built or Built(definition, self._seq, 0, 0, inputs, 0)
-        built = replace(built, definition=definition, seq=self._seq, rows=count, inputs=inputs, marts=marts)
+        built = replace(
+            built or Built(definition, 0, 0, 0, inputs, 0, first_seq=self._seq),
+            seq=self._seq,
+            rows=count,
+            inputs=inputs,
+            marts=marts,
+        )
         self._batch.add(replace(self.mart, built=built), draft, is_afresh)
         if draft is None:
             return outcome
         return outcome._replace(rows=draft.segment.rows, is_whole=draft.segment.kind == BASE)
 
     def _since(self, snapshot: Snapshot, inputs: dict[str, str]) -> int | None:
-        built = self.mart.built
+        built = self._built
         assert built
         has_expired = any(
             each.horizon > built.seq for each in snapshot.tables.values() if each.owner != OWNER
@@ -99,9 +105,8 @@ class Build:
         definition, store = self.mart.definition, Store(self._warehouse, connection)
         previous = None if since is None else Stored(connection, snapshot, definition).rows
         with views_of(self._warehouse, connection, snapshot, self._recipe.reads, view_words(self.mart)):
-            inputs = Inputs(
-                connection, snapshot, since, previous, frozen_points(self._catalog), has_new_marts
-            )
+            frozen, first_seq = frozen_points(self._catalog), self._built.first_seq if self._built else None
+            inputs = Inputs(connection, snapshot, since, previous, frozen, has_new_marts, first_seq)
             rows = self._recipe.compute(inputs)
             if isinstance(rows, Whole):
                 return store.write_whole(definition, rows)

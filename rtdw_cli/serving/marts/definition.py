@@ -76,6 +76,7 @@ class Built(msgspec.Struct, frozen=True):
     inputs: dict[str, str]  # by table, all but its rows that the result depends on
     at: float  # when its rows last changed, in Unix seconds
     marts: dict[str, int] = {}  # by mart that it reads, that table's count of changes
+    first_seq: int = 0  # at which this definition was first built
     rebuilt: int = 0  # the last version that was built on request or redefined: none before it may linger
 
 

@@ -67,7 +67,8 @@ def fingerprints(
     for table in snapshot.tables.values():
         if table.label.lower() not in labels or table.owner == _AGGREGATES:
             continue
-        columns = [(column.id, column.label, column.type) for column in table.live_columns]
+        known = (column for column in table.columns if column.dropped != column.added)
+        columns = [(column.id, column.label, column.type, column.dropped) for column in known]
         if table.owner == OWNER:
             found[table.name] = json.dumps([columns, table.keys])
         else:

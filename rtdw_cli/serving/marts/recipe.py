@@ -37,6 +37,7 @@ class Inputs:
     previous: str | None = None  # the mart's rows so far, as a relation, if `since` is set
     frozen: Mapping[str, Frozen] = field(default_factory=dict)
     has_new_marts: bool = False  # one that it reads has changed since, of which there is no log
+    first_seq: int | None = None  # at which its definition was first built, unless that is now
 
     @property
     def seq(self) -> int:

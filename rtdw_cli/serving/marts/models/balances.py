@@ -16,6 +16,7 @@ _MOST_PERIODS = 5_000
 class Balances(Model):
     required = ("every",)
     optional = ("columns", "from", "until")
+    historical = ("columns",)
     is_volatile = True  # a month ends, though nothing changes
 
     def __init__(self, definition: Definition) -> None:
@@ -27,7 +28,7 @@ class Balances(Model):
 
     def compute(self, inputs: Inputs) -> Whole | Changes:
         history = History(inputs, self.source)
-        [columns] = self.choose(history.table, "columns", rest="columns")
+        [columns] = self.choose(inputs, "columns", rest="columns")
         layout = Layout(["period_start", "period_end"], [*history.key, *columns])
         key = ("period_end", *layout.names(history.key))
         fields = select("period_start, period_end", layout.shown([*history.key, *columns]))
@@ -42,9 +43,8 @@ class Balances(Model):
 
         self._list_periods(inputs, history)
         horizon = history.table.horizon_ts
-        is_whole = (
-            "true" if horizon is None else f"_cut > make_timestamptz({horizon})"
-        )  # none of it has expired
+        # Whether none of the versions at a period's end has expired.
+        is_whole = "true" if horizon is None else f"_cut > make_timestamptz({horizon})"
         if inputs.since is None:
             return Whole(balances(history.events(columns, 0), is_whole), key)
 

@@ -27,6 +27,7 @@ def read_dimension(table: Table, name: str) -> tuple[list[str], bool]:
 
 class Dimension(Model):
     optional = ("type1", "type2", "type3")
+    historical = ("type2",)
 
     def compute(self, inputs: Inputs) -> Whole | Changes:
         return _Build(self, inputs).result()
@@ -36,9 +37,11 @@ class _Build:
     def __init__(self, model: Dimension, inputs: Inputs) -> None:
         self.inputs = inputs
         self.history = history = History(inputs, model.source)
-        self.type1, self.type2, self.type3 = model.choose(history.table, *model.optional, rest="type1")
+        self.type1, self.type2, self.type3 = model.choose(inputs, *model.optional, rest="type1")
         chosen = (*self.type1, *self.type2, *self.type3)
-        self.columns = [column for column in history.table.live_columns if column in chosen]
+        self.columns = sorted(
+            chosen, key=lambda column: (bool(column.dropped), history.table.columns.index(column))
+        )
         self.has_spans = bool(unlisted(model.options.get("type2", "")))
         self.surrogate = surrogate_of(model.definition.name)
         self.layout = Layout([self.surrogate, *_MARKS], [*history.key, *self.columns])

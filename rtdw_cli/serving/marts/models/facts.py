@@ -44,7 +44,7 @@ class Facts(Model):
 
     def compute(self, inputs: Inputs) -> Whole | Changes:
         table = inputs.table(self.source)
-        [kept] = self.choose(table, "columns", rest="columns")
+        [kept] = self.choose(inputs, "columns", rest="columns")
         time = self._time(table)
         references = [named_columns(table, join.columns, "dimension") for join in self._joins]
         wanted = (*table.key_columns, time, *kept, *(column for each in references for column in each))

@@ -13,13 +13,13 @@ from rtdw_cli.warehouse.records import Frozen, StoredColumn
 
 class SideBySide(Model):
     required = ("snapshots",)
-    optional = ("columns",)
+    optional = historical = ("columns",)
 
     def compute(self, inputs: Inputs) -> Whole | Changes:
         if inputs.since is not None:  # what is frozen never moves
             return Changes(f"FROM {inputs.previous} WHERE false")
         history = History(inputs, self.source)
-        [columns] = self.choose(history.table, "columns", rest="columns")
+        [columns] = self.choose(inputs, "columns", rest="columns")
         points = self._points(inputs)
         if lost := [name for name, point in points.items() if not history.table.reaches(point)]:
             raise Failure(f"--snapshots: the history of {self.source} no longer reaches back to {lost[0]}.")

@@ -20,6 +20,7 @@ class Model(ABC):
 
     required: ClassVar[tuple[str, ...]] = ()
     optional: ClassVar[tuple[str, ...]] = ()
+    historical: ClassVar[tuple[str, ...]] = ()  # the options whose columns show values of the past
     is_volatile = False
 
     def __init__(self, definition: Definition) -> None:
@@ -42,11 +43,13 @@ class Model(ABC):
     @abstractmethod
     def compute(self, inputs: Inputs) -> Whole | Changes: ...
 
-    def choose(self, table: Table, *options: str, rest: str | None = None) -> list[list[StoredColumn]]:
+    def choose(self, inputs: Inputs, *options: str, rest: str | None = None) -> list[list[StoredColumn]]:
         """The columns that each option names, none of them twice, and none of the key.
 
-        The others go to the option that is `*`, or else to `rest` if it was not given.
+        The others go to the option that is `*`, or else to `rest` if it was not given. A historical
+        one also keeps those that were dropped in the model's lifetime, lest their past go with them.
         """
+        table = inputs.table(self.source)
         free = [column for column in table.live_columns if column not in table.key_columns]
         chosen: dict[str, list[StoredColumn]] = {option: [] for option in options}
         starred = [option for option in options if self.options.get(option) == THE_REST]
@@ -63,10 +66,12 @@ class Model(ABC):
                     raise UsageError(f"--{option}: {column.label} {fault}.")
                 free.remove(column)
                 chosen[option].append(column)
-        if starred:
-            chosen[starred[0]] = free
-        elif rest and rest not in self.options:
-            chosen[rest] = free
+        if taker := starred[0] if starred else None if rest in self.options else rest:
+            first = inputs.first_seq or inputs.seq
+            dropped = [
+                each for each in table.columns if each.dropped and each.dropped > max(first, each.added)
+            ]
+            chosen[taker] = [*free, *dropped] if taker in self.historical else free
         return list(chosen.values())
 
 

@@ -12,10 +12,11 @@ _MARKS = ("entered_at", "left_at", "seconds", "is_current", "is_deleted")
 class States(Model):
     required = ("state",)
     optional = ("columns",)
+    historical = ("state", "columns")
 
     def compute(self, inputs: Inputs) -> Whole | Changes:
         history = History(inputs, self.source)
-        state, known = self.choose(history.table, "state", "columns", rest="columns")
+        state, known = self.choose(inputs, "state", "columns", rest="columns")
         surrogate = surrogate_of(self.definition.name)
         layout = Layout([surrogate, *_MARKS], [*history.key, *state, *known])
         fields = select(

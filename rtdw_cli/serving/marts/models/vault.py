@@ -80,11 +80,11 @@ class Link(Model):
 class Satellite(Model):
     """A row for each change to a key's other columns, and for each delete. No row is ever altered."""
 
-    optional = ("columns",)
+    optional = historical = ("columns",)
 
     def compute(self, inputs: Inputs) -> Whole | Changes:
         history = History(inputs, self.source)
-        [columns] = self.choose(history.table, "columns", rest="columns")
+        [columns] = self.choose(inputs, "columns", rest="columns")
         hash_name = _hash_name(history.table)
         layout = Layout([hash_name, "version", *_STAMPS, "is_deleted"], [*history.key, *columns])
         fields = select(

@@ -107,15 +107,15 @@ def _fill(draft: Path, mart: Stored, folder: Path, files: list[Path], since: int
 
 def _update_pieces(draft: Path, mart: Stored, folder: Path, files: list[Path], since: int | None) -> None:
     """Write again the files that have changed keys, and link the others."""
-    rows = _spelled(mart, mart.rows)
+    rows, stale = _spelled(mart, mart.rows), set(files)
     if since is not None and len(files) > 1:
         stale = _touched(mart, files, since) | {file for file in files if file.stat().st_size < _SMALL_BYTES}
-        _link([file for file in files if file not in stale], folder, draft)
         rows = _spelled(mart, mart.upserts(since))
         if stale:
             touched = f"{_spelled(mart, mart.touched_keys(since), mart.key)} USING ({listed(mart.key)})"
             rows = f"(FROM {read_parquet(sorted(stale))} ANTI JOIN {touched} UNION ALL FROM {rows})"
     _copy(mart, rows, draft, f", ROW_GROUPS_PER_FILE {_FILE_ROW_GROUPS}, {_file_names(mart)}")
+    _link([file for file in files if file not in stale], folder, draft)
     if len(written := _files_in(draft)) == 1:
         durable.rename(written[0], draft / f"data.{_UNFINISHED}")
 
