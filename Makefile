@@ -13,7 +13,7 @@ BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 POSTGRES_TESTS = tests/postgres $(shell grep -lE 'tests\.postgres|postgres_server' tests/test_*.py)
 
-.PHONY: help install spark demo demo-live test test-postgres lint format man bench clean
+.PHONY: help install spark demo demo-live test test-postgres soak lint format man bench clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -33,6 +33,10 @@ test: install ## Run the tests; ARGS='-k sweep' goes to pytest
 
 test-postgres: install $(POSTGRES)/bin/postgres ## Run the tests that use PostgreSQL on conda-forge's; PG=14
 	RTDW_TEST_PG_BIN="$(abspath $(POSTGRES))/bin" $(BIN)/python -m pytest -ra $(POSTGRES_TESTS) $(ARGS)
+
+soak: install ## Kill the whole chain 1,000 times, then trip every fault point; ARGS='--seed 7 --kills 200'
+	$(BIN)/python -m tests.soak $(ARGS)
+	RTDW_TEST_FAULTS=all $(BIN)/python -m pytest -ra tests/fault_points
 
 lint: install ## Check style, types, layers and that the man pages are fresh
 	$(BIN)/ruff check

@@ -1,0 +1,35 @@
+"""Faults from the kernel, which reach inside DuckDB, Arrow, SQLite and deltalake. `make soak` runs these."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.fault_points.scenes import SCENES
+from tests.fault_points.test_tripping import IS_THOROUGH
+from tests.fault_points.trial import Trial
+from tests.toolkit import require
+
+# fdatasync is SQLite's. Of the writes only one fails, since the message has to be written too.
+INJECTIONS = ("fsync:error=EIO", "fdatasync:error=EIO", "pwrite64:error=EIO", "write:error=EIO:when=1")
+
+
+@pytest.mark.skipif(not IS_THOROUGH, reason="slow: make soak runs it")
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("name", SCENES)
+def test_a_real_fault_loses_nothing(name, tmp_path, subtests):
+    require(shutil.which("strace"), "strace")
+    trial, log = Trial(tmp_path, SCENES[name]), tmp_path / "strace"
+    trial.rtdw.env["PYTHONDONTWRITEBYTECODE"] = "1"
+    for injection in INJECTIONS:
+        with subtests.test(injection):
+            call = injection.partition(":")[0]
+            result = trial.run(under=f"strace -f --seccomp-bpf -o {log} -e {call} -e inject={injection}")
+            if "sync" in call and "INJECTED" in log.read_text():
+                assert result.returncode, "a failed flush was taken for success"
+            assert not result.returncode or re.search("Input/output error|I/O error", result.stderr), result
+            trial.assert_recovers(result)
+    with subtests.test("ulimit -f"):
+        result = trial.run("ulimit -f 40;")
+        assert not result.returncode or re.search("disk is (not )?full|too large", result.stderr), result
+        trial.assert_recovers(result)
