@@ -1,4 +1,4 @@
-"""Private folders under $TMPDIR. Each is locked while in use, so the next command can clear a killed one's."""
+"""Private folders under $TMPDIR. Each is locked while in use, so that a killed command's can be cleared."""
 
 import fcntl
 import os

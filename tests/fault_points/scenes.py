@@ -101,6 +101,7 @@ def _files_with_erased_row(folder):
 _CHANGE = "rtdw-load changes.ndjson --table orders"
 _CAPTURE = 'rtdw-capture "sqlite://$PWD/shop.db" --install-triggers{} | rtdw-load'
 _SALES = "'select city, sum(total) as total from orders group by 1'"
+_OF_A_CITY = "'select sum(total) from orders where city = $city'"
 _WATCH = f"rtdw-watch {_SALES} --cursor board"
 _TARGETS = "--to lake --to reports.sqlite --to reports.duckdb"
 
@@ -127,7 +128,7 @@ SCENES = {
         _mart_copies,
     ),
     "cache": Scene(
-        f"rtdw-cache add sales 'select sum(total) from orders where city = $city' && rtdw-cache run && {_CHANGE}",
+        f"rtdw-cache add sales {_OF_A_CITY} && rtdw-cache run && {_CHANGE}",
         "rtdw-cache run",
         delivered=_cached,
     ),
