@@ -91,3 +91,9 @@ def test_a_failed_cast_names_the_users_column(rtdw):
     rtdw.load([json.dumps({"id": 1, "city": "Oslo"})], "--table", "t", "--key", "id")
     result = rtdw.run("agg", "add", "a", "select id, sum(city::int) from t group by 1", status=1)
     assert "when casting t.city" in result.stderr
+
+
+def test_a_feeds_transaction_past_the_limit_is_named(monkeypatch):
+    monkeypatch.setattr(blocks, "MAX_LINE_BYTES", 100)
+    with pytest.raises(BadData, match="a transaction has not ended"):
+        read([as_lines([{"action": "B"}, *[{"action": "I", "table": "t", "columns": []}] * 5])], "wal2json")

@@ -259,7 +259,7 @@ def test_a_layout_shapes_csv_too(write):
 @pytest.mark.parametrize(
     ("layout", "words"),
     [
-        ("fields = [", "layout.toml: "),
+        ("fields = [", "layout.toml is not TOML"),
         ("fields = [{ column = 'v', widht = 3 }]", "unknown field `widht`"),
         ("fields = [{ column = 'v', width = 0 }]", r"fields\[0\].width"),
         ("fields = [{ column = 'v', width = 3 }, { column = 'v' }]", "no width"),

@@ -179,7 +179,7 @@ class Input:
 
 
 def whole_records(
-    chunks: Iterable[bytes], name: str, records_end: Callable[[bytes], int]
+    chunks: Iterable[bytes], name: str, records_end: Callable[[bytes], int], unfinished: str = ""
 ) -> Iterator[tuple[bytes, bool]]:
     """Blocks of whole records, each with True. Whatever follows the last record's end comes with False."""
     started: list[bytes] = []
@@ -202,6 +202,8 @@ def whole_records(
             held = tried = len(data) - end
             started = [data[end:]] if held else []
         if held > MAX_LINE_BYTES:
+            if unfinished and b"".join(started).find(b"\n", 0, MAX_LINE_BYTES) >= 0:  # a record of many lines
+                raise BadData(f"{name}: {unfinished} after the limit of {MAX_LINE_BYTES >> 20} MB.")
             raise BadData(
                 f"{name}: a line is longer than the limit of {MAX_LINE_BYTES >> 20} MB.",
                 "The input must have one JSON object, or one CSV record, a line.",

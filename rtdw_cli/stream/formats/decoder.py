@@ -103,7 +103,7 @@ class Decoder(ABC):
         return iter(())
 
     def blocks(self, chunks: Iterable[bytes], line: int = 1) -> Iterator[Block]:
-        for data, is_ended in whole_records(chunks, self.origin.name, self.records_end):
+        for data, is_ended in whole_records(chunks, self.origin.name, self.records_end, self.unfinished):
             yield Block(data, line, is_ended)
             line += self.count_lines(data)
 
