@@ -235,6 +235,13 @@ def test_a_table_that_was_left_out_goes_on_from_where_it_was(rtdw, out):
     assert found == [{"a": [("1",)]}, {"a": [], "b": [("2",)]}]
 
 
+def test_from_a_seq_begins_with_its_changes_as_in_tail(rtdw, out):
+    for n in (1, 2, 3):
+        rtdw.load([{"_table": "a", "n": n}])
+    rtdw.run("stage", "out", "--from", "2")
+    assert [picked(files["a"], "n") for _, files in take(out)] == [[("2",), ("3",)]]
+
+
 def test_any_table_name_stays_inside_the_folder(rtdw, out):
     tables = ["../x", "/etc/x", ".hidden", "-rf", "a b'\"*", "%2E", "Ünï", "é" * 300, "manifest", "T", "t"]
     rtdw.load([{"_table": table, "_seq": table} for table in tables])
@@ -266,7 +273,7 @@ def test_mistakes_get_a_message_and_no_files(rtdw, out):
         (["--format", "fixed"], 2, "--layout"),
         (["--every", "15"], 2, "not a duration"),
         (["--tz", "Mars/Olympus"], 2, "not a time zone"),
-        (["--from", "99"], 2, "up to 1"),
+        (["--from", "99"], 2, "up to 2"),
         (["--query", "copy orders to 'x.csv'"], 2, "refused"),
         (["--query", "select nope from orders"], 1, "nope"),
         (["--query", "from orders", "--mode", "changes"], 2, "changes.orders"),

@@ -80,7 +80,7 @@ def stage(
     ] = None,
     start: Annotated[
         str | None,
-        typer.Option("--from", metavar="start|now|SEQ", help="What a new feed begins after. Default: start."),
+        typer.Option("--from", metavar="start|now|SEQ", help="What a new feed begins with. Default: start."),
     ] = None,
     cursor: Annotated[
         str | None, typer.Option(metavar="NAME", help="The feed's name. Default: the full path of DIR.")

@@ -224,9 +224,9 @@ class StagingFeed:
         start, latest = self._policy.start or "", self.warehouse.catalog.seq
         if start == "now":
             return latest
-        if not (start.isascii() and start.isdigit()) or int(start) > latest:
-            raise UsageError(f"--from {start}: expected start, now or a _seq up to {latest}.")
-        return int(start)
+        if not (start.isascii() and start.isdigit()) or int(start) > latest + 1:
+            raise UsageError(f"--from {start}: expected start, now or a _seq up to {latest + 1}.")
+        return max(int(start) - 1, 0)
 
 
 def _names(cycle: Cycle) -> list[str]:
