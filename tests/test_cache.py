@@ -220,7 +220,7 @@ def test_a_follower_keeps_up_with_a_new_value_even_null(shop):
     eventually((folder / "city=Rome.json").exists)
     shop.load([{"id": 3, "city": None, "total": 0}], "--table", "orders")
     eventually(lambda: not (folder / "city=Rome.json").exists())
-    answer, warning = get(shop, "q", "--null", "city")
+    answer, warning = get(shop, "q", "--is-null", "city")
     assert (answer["rows"], warning) == ([{"id": 3}], "")
 
 

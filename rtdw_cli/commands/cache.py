@@ -26,7 +26,7 @@ app = new_app()
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="Letters, digits and underscores.")]
 Values = Annotated[list[str] | None, typer.Argument(metavar="[K=V]...", help="A value for each parameter.")]
-Nulls = Annotated[list[str] | None, typer.Option("--null", metavar="K", help="A parameter that is NULL.")]
+Nulls = Annotated[list[str] | None, typer.Option("--is-null", metavar="K", help="A parameter that is NULL.")]
 
 
 class Format(StrEnum):
@@ -94,7 +94,7 @@ def add(
         str | None, typer.Option(metavar="SIZE", help="Of all its objects together. Default: 1GB.")
     ] = None,
     max_age: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="How long an answer that reads now() is current.")
+        str | None, typer.Option(metavar="D", help="How long an answer that reads now() is current.")
     ] = None,
     tz: Annotated[
         str | None, typer.Option(metavar="ZONE", help="Of the SQL and its results. Default: UTC.")
@@ -145,7 +145,7 @@ def run(
     context: typer.Context,
     chosen: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Default: all.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on as changes arrive.")] = False,
-    every: Annotated[str, typer.Option(metavar="DURATION", help="With -f, the pause between runs.")] = "1s",
+    every: Annotated[str, typer.Option(metavar="D", help="With -f, the pause between runs.")] = "1s",
     rebuild: Annotated[bool, typer.Option("--rebuild", help="Remove the objects first.")] = False,
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
@@ -190,7 +190,7 @@ def get(
     values: Values = None,
     null: Nulls = None,
     guaranteed: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Answer within this time, and never compute.")
+        str | None, typer.Option(metavar="D", help="Answer within this time, and never compute.")
     ] = None,
     headers: Annotated[
         bool, typer.Option("--headers", help="Begin with CGI headers: its type, _seq and kind of answer.")
