@@ -17,4 +17,5 @@ def in_warehouse(warehouse):
 
 
 def drafts(folder):
-    return sorted(folder.rglob(".*draft*"))
+    """An empty folder of drafts may stay: its name is fixed, and the next writer uses it."""
+    return sorted(path for path in folder.rglob(".*draft*") if path.is_file() or any(path.iterdir()))
