@@ -109,10 +109,10 @@ def balances(
     context: typer.Context,
     name: Name,
     table: Table,
-    every: Annotated[str, typer.Option(metavar="PERIOD", help="1d, 1w, 1mo, 1q, 6mo or 1y.")],
+    period: Annotated[str, typer.Option(metavar="PERIOD", help="1d, 1w, 1mo, 1q, 6mo or 1y.")],
     columns: Columns = None,
-    from_: Annotated[
-        str | None, typer.Option("--from", metavar="DATE", help="Leave out periods that end before this day.")
+    since: Annotated[
+        str | None, typer.Option(metavar="DATE", help="Leave out periods that end before this day.")
     ] = None,
     until: Annotated[
         str | None, typer.Option(metavar="DATE", help="Leave out periods that end after this day.")
@@ -127,9 +127,9 @@ def balances(
 
     \b
     Examples:
-      rtdw-mart balances month_end accounts --every 1mo --columns balance --tz Europe/Oslo
+      rtdw-mart balances month_end accounts --period 1mo --columns balance --tz Europe/Oslo
     """
-    options = {"every": every, "columns": columns, "from": from_, "until": until}
+    options = {"period": period, "columns": columns, "since": since, "until": until}
     _add(chosen_warehouse(context, warehouse), "balances", name, table, options, to, replace, latest, tz)
 
 

@@ -27,7 +27,7 @@ def test_a_brief_hold_shows_and_a_late_change_restates_its_month(rtdw):
     rtdw.shell("""set -e
         rtdw-sweep --freeze first --as-of '2024-01-31 23:59:59'
         rtdw-mart states stays accounts --state status
-        rtdw-mart balances ends accounts --every 1mo --columns balance --until 2024-02-29
+        rtdw-mart balances ends accounts --period 1mo --columns balance --until 2024-02-29
     """)
     rtdw.load(
         [
@@ -86,7 +86,7 @@ def test_facts_in_a_bag_join_a_dimension_in_two_roles_by_local_dates(rtdw):
         "states s deals --state buyer": "deals has no key",
         "facts f deals --time buyer --dimension person=buyer": "--time needs one column of dates",
         "facts f deals --time day --dimension deal=buyer": "--dimension: deal is not a dimension",
-        "balances b people --every 5m": "--every '5m' is not a period",
+        "balances b people --period 5m": "--period '5m' is not a period",
         "frozen f people --snapshots a,b": "--snapshots: nothing is frozen as a",
     }.items():
         assert words in rtdw.shell(f"rtdw-mart {line} --latest", status=2).stderr
@@ -229,8 +229,8 @@ def test_facts_change_with_their_dimension_in_one_commit_and_only_where_they_mus
 def test_a_run_adds_the_periods_after_its_last_and_a_late_delete_takes_rows_out(rtdw):
     def week_ends(*changes):
         rtdw.load(changes)
-        span = "--from 2024-03-10 --until 2024-03-30 --tz America/Chicago"
-        rtdw.shell(f"rtdw-mart balances w accounts --every 1w {span} --latest")
+        span = "--since 2024-03-10 --until 2024-03-30 --tz America/Chicago"
+        rtdw.shell(f"rtdw-mart balances w accounts --period 1w {span} --latest")
         return rtdw.rows("select period_end, id, balance from mart.w order by all")
 
     # The clocks go forward on Sunday the 10th, so that week ends at 05:00 UTC.

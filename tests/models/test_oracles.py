@@ -33,7 +33,7 @@ payments
 payments
 -- name: months
 -- model: balances
--- with: every=1mo
+-- with: period=1mo
 -- with: columns=balance,status
 -- with: until=2024-05-31
 -- tz: Europe/Oslo

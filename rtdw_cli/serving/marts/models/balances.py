@@ -14,17 +14,17 @@ _MOST_PERIODS = 5_000
 
 
 class Balances(Model):
-    required = ("every",)
-    optional = ("columns", "from", "until")
+    required = ("period",)
+    optional = ("columns", "since", "until")
     historical = ("columns",)
     is_volatile = True  # a month ends, though nothing changes
 
     def __init__(self, definition: Definition) -> None:
         super().__init__(definition)
-        self._period = _period(self.options["every"])
-        self._from, self._until = self._day("from", date.min), self._day("until", date.max)
-        if self._from > self._until:
-            raise UsageError("--from is after --until.")
+        self._period = _period(self.options["period"])
+        self._since, self._until = self._day("since", date.min), self._day("until", date.max)
+        if self._since > self._until:
+            raise UsageError("--since is after --until.")
 
     def compute(self, inputs: Inputs) -> Whole | Changes:
         history = History(inputs, self.source)
@@ -78,7 +78,7 @@ class Balances(Model):
                 CAST(start + {step} AS TIMESTAMPTZ) AS _cut
             FROM (
                 SELECT unnest(generate_series(
-                    time_bucket({step}, CAST(greatest(min(day), DATE '{self._from}') AS TIMESTAMP)),
+                    time_bucket({step}, CAST(greatest(min(day), DATE '{self._since}') AS TIMESTAMP)),
                     CAST(current_date AS TIMESTAMP), {step}
                 )) AS start
                 FROM {union(starts)} HAVING min(day) IS NOT NULL
@@ -86,8 +86,8 @@ class Balances(Model):
         """).fetchall()
         if count > _MOST_PERIODS:
             raise UsageError(
-                f"--every {self._period.name} makes {count:,} periods, and the most is {_MOST_PERIODS:,}.",
-                "Give a later --from, or a longer period.",
+                f"--period {self._period.name} makes {count:,} periods, and the most is {_MOST_PERIODS:,}.",
+                "Give a later --since, or a longer period.",
             )
 
     def _day(self, option: str, default: date) -> date:
@@ -100,7 +100,7 @@ class Balances(Model):
 
 
 def _period(text: str) -> Grain:
-    refusal = UsageError(f"--every {text!r} is not a period.", "Give 1d, 1w, 1mo, 1q, 6mo or 1y.")
+    refusal = UsageError(f"--period {text!r} is not a period.", "Give 1d, 1w, 1mo, 1q, 6mo or 1y.")
     try:
         grain = Grain.parse(text)
     except UsageError:
