@@ -6,7 +6,7 @@ It raises at most surprises, and the checks here catch the rest. Any surprise se
 import json
 import math
 import re
-from os.path import commonprefix
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -164,7 +164,8 @@ def _without_shared_start(lines: pa.StringArray) -> tuple[dict[str, str | int], 
     raw = lines.view(pa.binary())
     if len(lines) > _SAMPLE_LINES:
         ends = [raw[index].as_py()[:_START_BYTES] for index in (0, len(lines) // 2, -1)]
-        start = _OUR_START.match(commonprefix(ends))  # noqa: RUF071 (of bytes, not paths)
+        shared = takewhile(lambda each: len(set(each)) == 1, zip(*ends, strict=False))
+        start = _OUR_START.match(bytes(each[0] for each in shared))
         if start and pc.all(pc.starts_with(raw, start[0])).as_py():
             rest = pc.binary_replace_slice(raw, 1, start.end() - 1, b"").view(pa.string())
             return json.loads(start[0][:-2] + b"}"), rest
