@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from tests.holds import cut, held_files, is_visible
-from tests.toolkit import eventually, parse
+from tests.toolkit import eventually, parse, require
 
 ROWS = 5000
 SHOP = f"""
@@ -62,6 +62,7 @@ def test_a_resumed_resync_invents_no_history(pipeline, db, rtdw, resync):
 
 
 def test_collated_keys_and_large_values(pipeline, db, rtdw):
+    require(db.rows("SELECT 1 FROM pg_collation WHERE collname = 'und-x-icu'"), "PostgreSQL's ICU support")
     db.execute(rf"""
         CREATE TABLE items (
             name text COLLATE "und-x-icu", day int, amount int, body text, PRIMARY KEY (name, day)
