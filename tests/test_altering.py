@@ -27,7 +27,9 @@ def test_a_capture_goes_on_after_each_alteration(rtdw):
     assert rtdw.query("from people order by id") == [{"id": 1, "name": "x"}, {"id": 2, "name": "y"}]
     assert "The tables: people" in rtdw.run("query", "from b", status=1).stderr
 
-    rtdw.run("admin", "drop-column", "people", "secret", "--purge")
+    rtdw.load([{"_table": "a", "id": "bad", "secret": "hunter4"}], status=65)
+    told = rtdw.run("admin", "drop-column", "people", "secret", "--purge", status=1).stderr
+    rtdw.shell(told.partition("To remove those lines:")[2])
     assert traces(rtdw.warehouse, "hunter") == []
 
     change(rtdw, "", "--resync")

@@ -58,7 +58,7 @@ def test_only_the_chosen_keys_leave(tmp_path, monkeypatch):
             before, who = rows(warehouse, history), f"person-{turn}-"
             doomed = {version[0] for version in before if version[1] == who}
 
-            erase(warehouse, "t", f"who = '{who}'", "UTC", dry_run=False, wait=0)
+            erase(warehouse, "t", f"who = '{who}'", "UTC", dry_run=False, force=True, wait=0)
 
             assert rows(warehouse, history) == [each for each in before if each[0] not in doomed]
             assert traces(tmp_path, who) == []

@@ -1,5 +1,6 @@
 """Dropping and renaming tables, dropping columns, and unfreezing. Each returns what the user should know."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,13 +19,14 @@ from rtdw_cli.serving.admin.scrubbing import READERS_SECONDS, scrub
 from rtdw_cli.serving.marts.definition import Mart, all_marts
 from rtdw_cli.serving.marts.models.model import unlisted
 from rtdw_cli.sql.connection import connect
+from rtdw_cli.sql.quoting import literal
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.merging import Rewrite
 from rtdw_cli.warehouse.records import DROPPED, REALTIME, StoredColumn, Table, read_layout
 from rtdw_cli.warehouse.rewriting import no_load, no_sweep, rewrite_file, swap, with_erased
-from rtdw_cli.warehouse.views import named_in
+from rtdw_cli.warehouse.views import TableViews, named_in
 
 _RESERVED = ("agg.", "mart.", "rtdw.", "dispatch.", "history.", "static.", "realtime.")
 
@@ -95,6 +97,7 @@ def drop_column(warehouse: Warehouse, name: str, label: str, purge: bool, force:
         scrub(warehouse, READERS_SECONDS)
         if failures:
             raise Failure(f"a mart may still hold {label}: {failures[0]}", "Mend it, and purge again.")
+        _check_no_lines(warehouse, table, label, named)
     if live is None:
         return None
     if table.owner is None:
@@ -192,6 +195,26 @@ def _check_column(table: Table, label: str, columns: list[StoredColumn]) -> None
         )
     if all(each in columns for each in table.live_columns):
         raise Failure(f"{label} is the only column of {table.label}.", "To drop both: rtdw-admin drop-table")
+
+
+def _check_no_lines(warehouse: Warehouse, table: Table, label: str, columns: list[StoredColumn]) -> None:
+    """A line is kept whole or not at all, and may be its row's only copy, so the user must choose."""
+    names = ", ".join(map(literal, dict.fromkeys([table.name, *table.former_names])))
+    named = " or ".join(dict.fromkeys(f"contains(line, {literal(each.name)})" for each in columns))
+    condition, remedies = f"table_name in ({names}) and ({named})", []
+    with (
+        warehouse.snapshot(lambda name, _: name in LINE_TABLES) as snapshot,
+        connect(warehouse.scratch / "spill") as sql,
+    ):
+        for name, holder in snapshot.tables.items():
+            lines = TableViews(sql, snapshot, name).history()
+            if sql.execute(f"SELECT 1 FROM ({lines}) WHERE {condition} LIMIT 1").fetchall():
+                remedies.append(shlex.join(["rtdw-admin", "erase", holder.label, "--where", condition]))
+    if remedies:
+        raise Failure(
+            f"{label} has left {table.label}, but some rejected or undelivered lines still have it.",
+            "To remove those lines:\n" + "\n".join(remedies),
+        )
 
 
 def _without(table: Table, column: StoredColumn, seq: int) -> Table:

@@ -188,10 +188,11 @@ def _with_expiry(table: Table, column: StoredColumn, cutoff: int, highest: int, 
     # The first says since when rows are missing. Others matter until aggregates have passed them.
     recent = [seq for seq in table.expiries[1:-1] if seq > seen]
     key, before = counting_key(table), highest_expired_key(table) if table.expiries else highest
+    earlier = table.expired_before if table.expired_by == column.id else None
     return table._replace(
         expiries=tuple(sorted({*table.expiries[:1], *recent, *table.expiries[-1:], table.last_seq})),
         expired_by=column.id,
-        expired_before=max(cutoff, table.expired_before or cutoff),
+        expired_before=max(cutoff, earlier or cutoff),
         expired_key=(key.id, max(highest, before)) if key and before is not None else None,
         resent=(),
     )
