@@ -203,6 +203,22 @@ def test_rows_too_wide_for_the_usual_memory(rtdw):
     assert [old for *_, old in changes(rtdw.run("tail").stdout)] == [None] * len(rows) + rows
 
 
+def test_large_rows_come_in_the_same_order_as_small_ones(rtdw):
+    """They are sorted on disk. A truncate's deletes tie, and go by key."""
+
+    def row(id_, version):
+        return {"id": id_, "text": random.Random(f"{id_} {version}").randbytes(20_000).hex()}
+
+    ids = random.Random(1).sample(range(100), 100)
+    lines = [row(id_, 0) for id_ in ids] + [row(id_, 1) for id_ in ids[:30]]
+    rtdw.load([*lines, {"_op": "truncate"}], "--table", "t", "--key", "id")
+    expected = [("insert", row(id_, 0), None) for id_ in ids]
+    expected += [("update", row(id_, 1), row(id_, 0)) for id_ in ids[:30]]
+    expected += [("delete", *[row(id_, int(id_ in ids[:30]))] * 2) for id_ in range(100)]
+    for line in ("rtdw-tail", "rtdw-sweep && rtdw-tail"):
+        assert [change[2:] for change in changes(rtdw.shell(line).stdout)] == expected
+
+
 def test_mistakes_get_a_message_and_no_output(rtdw):
     assert "no warehouse" in rtdw.run("tail", status=1).stderr
     rtdw.load([{"_table": "a", "x": 1}, {"_table": "b", "y": 1}, "not json"], status=65)

@@ -13,9 +13,12 @@ import pyarrow.parquet as pq
 
 from rtdw_cli.sql.connection import Connection, make_room, run_with_room
 from rtdw_cli.warehouse.era import Era
+from rtdw_cli.warehouse.turns import sorted_on_disk
 from rtdw_cli.warehouse.writing import rows_in
 
 _SAMPLED_FILES = 3
+_ASCENDING = "'ASC NULLS LAST'"
+_KEY_BYTES = 256
 MEMORY = "128MB"
 
 
@@ -44,8 +47,27 @@ class Budget:
                     yield chunk
                 return
             except (duckdb.Error, OSError) as error:  # once rows flow, Arrow passes errors on as OSError
-                if "Out of Memory" not in str(error) or not make_room(self._connection):
-                    raise duckdb.Error(str(error)) from error
+                self._grow_or_raise(error)
+
+    def read_large(self, fields: str, relation: str, order: list[str], size: int) -> Iterator[pa.RecordBatch]:
+        """`read` in an order, for rows too large for DuckDB to sort."""
+        key = f"create_sort_key({', '.join(f'{name}, {_ASCENDING}' for name in order)})"
+        # A whole row may be the key, so only its start is kept, and a hash to settle ties.
+        keyed = f"SELECT {fields}, {key}[:{_KEY_BYTES}] || unhex(md5({key})) FROM {relation}"
+        while True:
+            try:
+                chunks = iter(self._connection.sql(keyed).to_arrow_reader(size))
+                return sorted_on_disk(chunks, self.scratch, size)
+            except (duckdb.Error, OSError) as error:
+                self._grow_or_raise(error)
+
+    def expect_large_rows(self) -> None:
+        """Otherwise each filter and join gathers 2,048 rows before it passes any on."""
+        self._connection.execute("SET enable_caching_operators = false")
+
+    def _grow_or_raise(self, error: Exception) -> None:
+        if "Out of Memory" not in str(error) or not make_room(self._connection):
+            raise duckdb.Error(str(error)) from error
 
     def clear(self) -> None:
         for folder in self.scratch.iterdir():

@@ -23,6 +23,7 @@ STAMPS = {"_seq": "BIGINT", "_ord": "BIGINT", "_ts": "TIMESTAMPTZ"}
 ENDS = {"_end_seq": "BIGINT", "_end_ord": "BIGINT", "_end_ts": "TIMESTAMPTZ", "_end_op": "VARCHAR"}
 _EXTRAS = {REALTIME: {"_deleted": "BOOLEAN"}, DELTA: {"_deleted": "BOOLEAN"}, BASE: {}, CLOSED: ENDS}
 _LISTED_KEYS = 64
+_SHORT_LOG = 20_000
 
 
 def converted(value: str, held: str, wanted: str, via: str | None = None) -> str:
@@ -204,6 +205,18 @@ class Era:
                 rows = near._unmerged(near._touched(near.log(after)), 0)
                 selects.append(f"SELECT {self._with_ends} FROM {rows} JOIN {ends} USING ({self.keys}, _ord)")
         return f"(FROM {union(selects)} WHERE _end_seq > {after} AND _end_seq <= {upto})"
+
+    def may_have_ended(self, after: int) -> bool:
+        """Whether any version may have ended since. Of a short log, asking costs far less than `ended`."""
+        logged = self.of_kind(DELTA, REALTIME, after=after)
+        if self.of_kind(CLOSED, after=after) or any(segment.deletes for segment, _ in logged):
+            return True
+        if self._has_no_ends(after):
+            return False
+        if sum(segment.rows for segment, _ in self.of_kind(DELTA, REALTIME)) > _SHORT_LOG:
+            return True
+        chains = self.near(self.log(after))._chains(after, self.log()) if self.of_kind(BASE) else self.log()
+        return bool(self._fetch(f"SELECT count(*) > count(DISTINCT ({self.keys})) FROM {chains}")[0][0])
 
     @cached_property
     def slots(self) -> tuple[Ranges, list[File]] | None:

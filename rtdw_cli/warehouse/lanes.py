@@ -21,6 +21,7 @@ import pyarrow as pa
 
 from rtdw_cli.sql.quoting import literal, read_parquet
 from rtdw_cli.stream.arrays import INSTANT, Indices, arrow_type
+from rtdw_cli.stream.blocks import block_bytes
 from rtdw_cli.stream.events import DELETE, INSERT, UPDATE, Rows
 from rtdw_cli.stream.shape import Shape
 from rtdw_cli.warehouse.budget import Budget, row_bytes
@@ -32,9 +33,10 @@ from rtdw_cli.warehouse.views import seen_at
 
 _CHUNK_ROWS = 16_384
 _CHUNK_BYTES = 2 << 20
-_WAITING_BYTES = 6 << 20  # for the current chunks of all lanes together
+_WAITING_BYTES = 3 << 20  # for the current chunks of all lanes together, if they have few columns
 _SLICE_BYTES = 128 << 20  # of unmerged changes, whose old rows are found in one go
-_CHEAP_TO_SORT = 50_000
+_CHEAP_TO_SORT = 6 << 20  # bytes
+_LARGE_ROW_BYTES, _LONG_VALUE_BYTES = 16 << 10, 256
 
 
 def columns_of(era: Era) -> list[StoredColumn]:
@@ -57,6 +59,7 @@ class Lane:
     budget: Budget
     width: int  # of a row, in bytes
     has_before: bool  # if not, an update's old row only shows that it is one
+    has_old: bool  # if not, `old` is known to be empty
 
     @classmethod
     def of(
@@ -96,7 +99,9 @@ class Lane:
         width = row_bytes(era)
         is_plain = not (reads_op or era.table.disordered)
         new = filtered(new_rows(era)) if is_plain else in_slices(new_rows)
-        return cls(era, new, in_slices(old_rows), is_plain and condition is None, budget, width, has_before)
+        has_old = era.may_have_ended(after)
+        old = in_slices(old_rows) if has_old else f"({old_rows(era.only([]))})"
+        return cls(era, new, old, is_plain and condition is None, budget, width, has_before, has_old)
 
     @classmethod
     def image(cls, era: Era, seq: int, condition: Condition | None, budget: Budget) -> Self:
@@ -129,11 +134,11 @@ class Lane:
 
     def start(self, lanes: int, keeps_connection: bool) -> Chunks:
         """The changes in order, for `rows`. Unless it may keep the connection busy, they wait on disk."""
-        size = min(_CHUNK_ROWS, math.ceil(min(_CHUNK_BYTES, _WAITING_BYTES // lanes) / self.width))
-        scratch = self.budget.scratch
-        old = spooled(self._read(self.old, self._old_order, size), scratch)
-        new = self._read(self.new, [] if self._is_ordered() else ["_ord"], size)
-        halves = turns([new if keeps_connection else spooled(new, scratch), old], keep_ties_together=True)
+        share = block_bytes(lanes * len(self.shape.columns), _WAITING_BYTES) // lanes
+        size = min(_CHUNK_ROWS, math.ceil(share / self.width))
+        old = self._read(self.old, self._old_order, size, waits=True) if self.has_old else iter(())
+        new = self._read(self.new, [] if self._is_ordered() else ["_ord"], size, waits=not keeps_connection)
+        halves = turns([new, old], keep_ties_together=True)
         return (_paired(turn.get(0), turn.get(1), self.has_before) for turn in halves)
 
     def rows(self, chunk: pa.RecordBatch, lines: Indices) -> Rows:
@@ -155,7 +160,8 @@ class Lane:
         ]
 
     def _is_ordered(self) -> bool:
-        if not self.may_be_ordered or sum(segment.rows for segment, _ in self.era.files) < _CHEAP_TO_SORT:
+        rows = sum(segment.rows for segment, _ in self.era.files)
+        if not self.may_be_ordered or rows * self.width < _CHEAP_TO_SORT:
             return False
         previous = -1
         for chunk in self.budget.read(f"SELECT _ord FROM {self.new}", 1 << 18):
@@ -165,22 +171,33 @@ class Lane:
             previous = ords[-1]
         return True
 
-    def _read(self, relation: str, order: list[str], size: int) -> Chunks:
+    def _read(self, relation: str, order: list[str], size: int, waits: bool) -> Chunks:
         columns = columns_of(self.era)
-        fields = "".join(f", {each.alias}{'::VARCHAR' * (each.type == 'uuid')}" for each in columns)
+        values = "".join(f", {each.alias}{'::VARCHAR' * (each.type == 'uuid')}" for each in columns)
         stamps = [("_seq", pa.int64()), ("_ord", pa.int64()), ("_ts", INSTANT)]
         schema = pa.schema([*stamps, *((column.alias, arrow_type(column.type)) for column in columns)])
-        query = f"SELECT _seq, _ord, _ts{fields} FROM {relation} AS stored"
-        if order:
-            query += f" ORDER BY {', '.join(f'stored.{name}' for name in order)}"
-        reader = self.budget.read(query, size)
-        return (chunk.rename_columns(schema.names).cast(schema) for chunk in reader if len(chunk))
+        fields, stored = f"_seq, _ord, _ts{values}", f"{relation} AS stored"
+        order = [f"stored.{name}" for name in order]
+        if is_large := _is_large(self.era, self.width):
+            self.budget.expect_large_rows()
+        if order and is_large:
+            reader, waits = self.budget.read_large(fields, stored, order, size), False  # it is on disk
+        else:
+            sort = f" ORDER BY {', '.join(order)}" if order else ""
+            reader = self.budget.read(f"SELECT {fields} FROM {stored}{sort}", size)
+        chunks = (chunk.rename_columns(schema.names).cast(schema) for chunk in reader if len(chunk))
+        return spooled(chunks, self.budget.scratch) if waits else chunks
+
+
+def _is_large(era: Era, width: int) -> bool:
+    """Whether its rows have values so long that the 2,048 which DuckDB sorts at a time would not fit."""
+    return width > _LARGE_ROW_BYTES + _LONG_VALUE_BYTES * len(era.table.columns)
 
 
 def _in_slices(era: Era, after: int, relation: Callable[[Era], str], budget: Budget, width: int) -> str:
     """A relation that joins unmerged changes by key; if they are many, for a share of the keys at a time."""
     unmerged = width * sum(segment.rows for segment, _ in era.of_kind(DELTA, REALTIME, after=after))
-    if unmerged < _CHUNK_BYTES:
+    if unmerged < _CHUNK_BYTES or _is_large(era, width):  # large rows are few, and so are their keys
         return relation(era)
     count = math.ceil(unmerged / _SLICE_BYTES)
     folder = Path(tempfile.mkdtemp(dir=budget.scratch))

@@ -55,6 +55,25 @@ def spooled(chunks: Chunks, scratch: Path) -> Chunks:
         return (chunk for chunk in pa.ipc.open_stream(pa.OSFile(file.name)))
 
 
+def sorted_on_disk(chunks: Chunks, scratch: Path, size: int) -> Chunks:
+    """The rows by their last column, which is left out, `size` at a time. Only that one is held."""
+    if (first := next(chunks, None)) is None:
+        return iter([])
+    last, keys = first.num_columns - 1, []
+    with tempfile.NamedTemporaryFile(dir=scratch) as file:
+        with pa.ipc.new_file(file.name, first.schema.remove(last)) as writer:
+            for chunk in chain([first], chunks):
+                keys += chunk[last].to_pylist()
+                for place in range(len(chunk)):
+                    writer.write_batch(chunk.remove_column(last).slice(place, 1))
+        rows = pa.ipc.open_file(pa.OSFile(file.name))
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    return (
+        pa.concat_batches([rows.get_batch(place) for place in order[start : start + size]])
+        for start in range(0, len(order), size)
+    )
+
+
 def _joined(first: pa.RecordBatch, second: pa.RecordBatch) -> pa.RecordBatch:
     """A column that only one has is null in the other's rows."""
     if not first:
