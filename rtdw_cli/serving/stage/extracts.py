@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rtdw_cli.errors import UsageError
+from rtdw_cli.serving.stage import net
 from rtdw_cli.serving.stage.every_change import EveryChange
 from rtdw_cli.serving.stage.settings import Mode
 from rtdw_cli.sql import statements
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.sql.quoting import identifier, union
-from rtdw_cli.stream import types
 from rtdw_cli.stream.shape import distinct_names
 from rtdw_cli.warehouse.budget import MEMORY, Budget
 from rtdw_cli.warehouse.changes import ChangeLog
+from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.records import Frozen, StoredColumn, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
@@ -61,9 +62,7 @@ class Extractor:
             order = ", ".join(f"#{views.columns.index(each) + 1}" for each in _steady_key(views.table))
             return Extract(f"({views.image()})", [each.label for each in views.columns], order or "ALL")
         if mode == "net":
-            return self._net(
-                ChangeLog(self.connection, self.snapshot, name, may_have_gaps=True), views.columns, after
-            )
+            return self._net(name, views.columns, after)
         span = after, self.upto
         changes = EveryChange(*self._log_reader, self.snapshot, name, views.columns, span)
         return Extract(
@@ -91,40 +90,14 @@ class Extractor:
         ]
         return Extract(union(differences), distinct_names(["_op", *headings]), "ALL")
 
-    def _net(self, log: ChangeLog, columns: list[StoredColumn], after: int) -> Extract:
+    def _net(self, name: str, columns: list[StoredColumn], after: int) -> Extract:
+        log = ChangeLog(self.connection, self.snapshot, name, may_have_gaps=True)
         columns = [column for column in columns if column.dropped is None]
+        if key := ", ".join(column.alias for column in _steady_key(log.table)):
+            [era] = Era.all(self.connection, log.table, self.snapshot.files(name))
+            return Extract(net.by_key(era, columns, after, self.upto), _headings(columns), f"_ord, {key}")
         values = "".join(f", {column.alias}" for column in columns)
-        # SQL takes 0.0 for -0.0 and a month for 30 days, but a change from one to the other is a change.
-        spellings = "".join(
-            f", {column.alias}::VARCHAR"
-            for column in columns
-            if column.type in types.FLOATS or column.type != types.stored_as(column.type)
-        )
-        balances = f"""(
-            SELECT sum(_weight)::BIGINT AS balance,
-                max(_seq) AS _seq, max(_ts) AS _ts, max(_ord) AS _ord{values}
-            FROM {self._weighted(log, after)} GROUP BY (){values}{spellings}
-        )"""
-        key = ", ".join(column.alias for column in _steady_key(log.table))
-        if key:
-            rows = f"""(
-                SELECT if(balance < 0, 'delete', if(min(balance) OVER same < 0, 'update', 'insert')) AS _op,
-                    max(_seq) OVER same AS _seq, max(_ts) OVER same AS _ts{values},
-                    max(_ord) OVER same AS _ord
-                FROM {balances} WINDOW same AS (PARTITION BY {key})
-                QUALIFY balance > 0 OR (balance < 0 AND max(balance) OVER same <= 0)
-            )"""
-            return Extract(rows, _headings(columns), f"_ord, {key}")
-        rows = f"""(
-            SELECT if(balance < 0, 'delete', 'insert') AS _op, _seq, _ts{values}, _ord,
-                unnest(range(abs(balance)))
-            FROM {balances}
-        )"""
-        return Extract(rows, _headings(columns), f"_op, _ord{values}")
-
-    def _weighted(self, log: ChangeLog, after: int) -> str:
-        aliases = ", ".join(column.alias for column in log.table.live_columns)
-        return log.weighted(after, self.upto) + (f" AS weighted({aliases})" if aliases else "")
+        return Extract(net.by_row(log, columns, after, self.upto), _headings(columns), f"_op, _ord{values}")
 
     def _result(self, select: str, seq: int) -> str:
         """A query's rows, kept so that they and their control totals come from one run of it."""

@@ -1,0 +1,61 @@
+"""The net changes of a range of `_seq`, as relations of `_op`, `_seq`, `_ts`, the columns and `_ord`."""
+
+from rtdw_cli.stream import types
+from rtdw_cli.warehouse.changes import ChangeLog
+from rtdw_cli.warehouse.era import Era
+from rtdw_cli.warehouse.records import StoredColumn
+from rtdw_cli.warehouse.views import typed
+
+
+def by_key(era: Era, columns: list[StoredColumn], after: int, upto: int) -> str:
+    """A row for each key that the range leaves otherwise than it found it, stamped by its last change."""
+    values = "".join(f", {typed(column)} AS {column.alias}" for column in columns)
+    new, old = (
+        [value for column in columns for value in _compared(column, typed(column, f"{row}.{column.alias}"))]
+        for row in ("new", "old")
+    )
+    differs = " OR ".join(f"{one} IS DISTINCT FROM {other}" for one, other in zip(new, old, strict=True))
+    new_values = "".join(f", {typed(column, f'new.{column.alias}')} AS {column.alias}" for column in columns)
+    return f"""(
+        WITH ended AS MATERIALIZED (FROM {era.ended(after, upto)}),
+            -- Of the keys whose last version was deleted.
+            last_deletes AS (
+                SELECT {era.keys}, _end_seq, _end_ts, _end_ord
+                FROM (FROM ended WHERE _end_op = 'delete') AS old
+                ANTI JOIN {era.began(after, upto)} AS new ON {_same_key(era)} AND new._ord > old._ord
+            )
+        SELECT if(old._ord IS NULL, 'insert', 'update') AS _op, new._seq, new._ts{new_values}, new._ord
+        FROM (FROM {era.began(after, upto)} ANTI JOIN ended USING ({era.keys}, _ord)) AS new
+        LEFT JOIN (FROM ended WHERE _seq <= {after}) AS old ON {_same_key(era)}
+        WHERE old._ord IS NULL OR {differs}
+        UNION ALL
+        SELECT 'delete', last_deletes._end_seq, last_deletes._end_ts{values}, last_deletes._end_ord
+        FROM ended JOIN last_deletes USING ({era.keys}) WHERE _seq <= {after}
+    )"""
+
+
+def by_row(log: ChangeLog, columns: list[StoredColumn], after: int, upto: int) -> str:
+    """With no key to go by: an insert for each copy of a row gained, and a delete for each one lost."""
+    aliases = ", ".join(column.alias for column in log.table.live_columns)
+    weighted = log.weighted(after, upto) + (f" AS weighted({aliases})" if aliases else "")
+    values = "".join(f", {column.alias}" for column in columns)
+    groups = "".join(f", {value}" for column in columns for value in _compared(column, column.alias))
+    return f"""(
+        SELECT if(balance < 0, 'delete', 'insert') AS _op, _seq, _ts{values}, _ord,
+            unnest(range(abs(balance)))
+        FROM (
+            SELECT sum(_weight)::BIGINT AS balance,
+                max(_seq) AS _seq, max(_ts) AS _ts, max(_ord) AS _ord{values}
+            FROM {weighted} GROUP BY (){groups}
+        )
+    )"""
+
+
+def _compared(column: StoredColumn, value: str) -> list[str]:
+    """SQL takes 0.0 for -0.0 and a month for 30 days, but a change from one to the other is a change."""
+    has_spellings = column.type in types.FLOATS or column.type != types.stored_as(column.type)
+    return [value, f"{value}::VARCHAR"] if has_spellings else [value]
+
+
+def _same_key(era: Era) -> str:
+    return " AND ".join(f"new.{name} = old.{name}" for name in era.key)
