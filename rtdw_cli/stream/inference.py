@@ -3,6 +3,8 @@
 Each step depends only on the values before it, so it never matters where batches are cut.
 """
 
+from contextlib import suppress
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -98,6 +100,9 @@ def _fit_moments(column: Column, text: pa.StringArray) -> tuple[Column, pa.Array
 def _fit_numbers(column: Column, numbers: pa.Array) -> tuple[Column, pa.Array]:
     if column.type != "bigint":  # the wider types are final
         return column, _convert(numbers, column.type)
+    if numbers.type == pa.string():
+        with suppress(pa.ArrowInvalid):
+            numbers = numbers.cast(pa.int64())
     if numbers.type == pa.int64():
         return column._replace(past_double=column.past_double or bool(_is_large(numbers).any())), numbers
     numbers = numbers.cast(pa.string())
