@@ -17,7 +17,9 @@ WORDS = {"kill": "", "full": "disk is full|No space left", "io": "Input/output e
 
 def trip(trial, point, passage, how):
     result = trial.run(f"export RTDW_FAULT='{point}@{passage}={how}';")
-    if how == "kill":
+    if trial.passages()[point] < passage:  # a pipe's data may come in fewer pieces this time
+        assert passage > 1 and not result.returncode, result
+    elif how == "kill":
         assert result.returncode in (137, -9, 75), result  # 75 is from a loader whose sender has died
     elif not point.startswith("targets.file."):  # which dispatch tries again by itself
         assert result.returncode in (1, 75) and re.search(WORDS[how], result.stderr), result

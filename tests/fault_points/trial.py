@@ -3,6 +3,7 @@
 import shlex
 import shutil
 from collections import Counter
+from unittest.mock import patch
 
 from rtdw_cli.serving.admin.checking import check_warehouse
 from rtdw_cli.sql.connection import connect
@@ -26,12 +27,18 @@ class Trial:
             self.rtdw.shell(f"rtdw-load orders.ndjson --key id && {scene.before}")
         self.old = self._state()
         shutil.copytree(self.rtdw.folder, self._saved)
-        self.run(f"export RTDW_FAULT_TRACE={self._trace};", status=0)
+        self.rtdw.env["RTDW_FAULT_TRACE"] = str(self._trace)
+        self.run(status=0)
         self.new, self._delivered = self._state(), scene.delivered(self.rtdw.folder)
-        self.points = Counter(line.split()[1] for line in self._trace.read_text().splitlines())
+        self.points = self.passages()
+
+    def passages(self):
+        """How often the last run passed each point."""
+        return Counter(line.split()[1] for line in self._trace.read_text().splitlines())
 
     def run(self, prefix="", status=None, under=None):
         """From the scene's start, in the same folder, since feeds and targets are known by their paths."""
+        self._trace.write_text("")
         shutil.rmtree(self.rtdw.folder)
         shutil.copytree(self._saved, self.rtdw.folder)
         line = f"{under} bash -o pipefail -c {shlex.quote(self.scene.line)}" if under else self.scene.line
@@ -46,7 +53,7 @@ class Trial:
         assert self._state() == self.new
         assert self.scene.delivered(self.rtdw.folder) == self._delivered
         for folder in self._warehouses():
-            with Warehouse.open(folder) as warehouse:
+            with Warehouse.open(folder) as warehouse, patch("tempfile.tempdir", str(self._temporary)):
                 assert not check_warehouse(warehouse).damage
                 sweep_partition(warehouse)
             assert not strays.in_warehouse(folder)
