@@ -104,3 +104,23 @@ def test_the_stream_page_has_all_the_code_of_its_source(rtdw):
 
 def test_help_text_is_never_taken_for_roff():
     assert roff.escape(".env\n.gz 'a' \\n") == "\\&.env\n\\&.gz \\(aqa\\(aq \\en"
+
+
+SIGNAL_INSIDE_DUCKDB = """
+import enum, os, signal, sys
+
+def with_signal(cls, name, value, assign=enum.EnumType.__setattr__):
+    if sys._getframe(1).f_code.co_name == "_call_with_frames_removed" and "_duckdb" in sys.modules:
+        enum.EnumType.__setattr__ = assign
+        os.kill(os.getpid(), signal.SIGTERM)
+    assign(cls, name, value)
+
+enum.EnumType.__setattr__ = with_signal  # DuckDB's native code calls this as it starts
+"""
+
+
+def test_a_signal_while_duckdb_is_imported_stops_in_good_order(rtdw):
+    rtdw.load([{"_table": "t", "id": 1}])
+    (rtdw.folder / "sitecustomize.py").write_text(SIGNAL_INSIDE_DUCKDB)
+    stopped = rtdw.shell("PYTHONPATH=$PWD rtdw-query 'select 1'", status=143)
+    assert stopped.stdout == stopped.stderr == ""

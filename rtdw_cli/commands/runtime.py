@@ -101,11 +101,29 @@ class _Stopped(BaseException):
     """A signal asked for an orderly stop."""
 
 
-def _stop(number: int, frame: FrameType | None) -> NoReturn:
+def _stop(number: int, frame: FrameType | None) -> None:
     signal.signal(number, signal.SIG_DFL)  # a second one stops at once
     _signals.append(number)
     interrupt_all()
-    raise _Stopped(number)
+    importing = _outermost_import(frame)
+    if importing is None:
+        raise _Stopped(number)
+
+    def stop_on_return(current: FrameType, event: str, result: object) -> None:
+        if current is importing and event == "return":
+            raise _Stopped(number)
+
+    # An exception in the middle of DuckDB's import aborts the process, so it waits for the import's end.
+    sys.setprofile(stop_on_return)
+
+
+def _outermost_import(frame: FrameType | None) -> FrameType | None:
+    found = None
+    while frame is not None:
+        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+            found = frame
+        frame = frame.f_back
+    return found
 
 
 def run(app: typer.Typer, program: str, arguments: list[str]) -> NoReturn:

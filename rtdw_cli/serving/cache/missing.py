@@ -38,11 +38,8 @@ def _stored(warehouse: Warehouse, name: str, given: Given, asked_at: float) -> A
             # One that was begun after we asked is as good as our own, however busy its tables are.
             if found.kind == CURRENT or (found.kind == STALE and found.computed_at >= asked_at):
                 return found._replace(kind=CURRENT)
-            # DuckDB aborts the process if a signal's exception comes while it is being imported.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             from rtdw_cli.serving.cache.computing import computing
 
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             with computing(warehouse, cached, key) as computation:
                 [fresh] = computation.objects
                 [(body, record)] = store.put([fresh], computation.moment, evict=True).objects
