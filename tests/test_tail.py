@@ -224,7 +224,7 @@ def test_mistakes_get_a_message_and_no_output(rtdw):
     rtdw.load([{"_table": "a", "x": 1}, {"_table": "b", "y": 1}, "not json"], status=65)
     for arguments, status, words in [
         (("c",), 1, "The tables: a, b"),
-        (("--from", "yesterday"), 2, "neither start nor a _seq"),
+        (("--from", "yesterday"), 2, "is not start, now or a _seq"),
         (("--from", 9), 2, "is at _seq 1"),
         (("--where", "true) or (true"), 2, "not one SQL condition"),
         (("--where", "z = 1"), 2, "Its columns: x"),

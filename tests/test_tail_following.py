@@ -44,7 +44,9 @@ def test_a_cursor_goes_on_where_it_stopped(rtdw):
     assert [(each["name"], each["seq"], each["behind"]) for each in listed] == [("all", 1, 1), ("new", 2, 0)]
     rtdw.shell("rtdw-tail --cursor all > /dev/full", status=1)
     assert ids(rtdw, "--cursor", "all") == [3, 4]
-    assert ids(rtdw, "--cursor", "all") == []
+    assert ids(rtdw, "--cursor", "all") == ids(rtdw, "--cursor", "late", "--from", "now") == []
+    put(rtdw, 5)
+    assert ids(rtdw, "--cursor", "late") == [5]
 
 
 def test_a_loader_notices_what_a_cursor_wrote_elsewhere(rtdw):

@@ -35,7 +35,9 @@ def tail(
     from_: Annotated[
         str | None,
         typer.Option(
-            "--from", metavar="start|SEQ", help="Begin at the start, or with the changes of this _seq."
+            "--from",
+            metavar="start|now|SEQ",
+            help="Begin at the start, with what comes next, or with this _seq's changes.",
         ),
     ] = None,
     last: Annotated[
@@ -99,9 +101,9 @@ def tail(
             warehouse, drop, as_table=format_ == Format.text or (not format_ and sys.stdout.isatty())
         )
         return
-    if from_ is not None and not re.fullmatch("start|[0-9]{1,18}", from_):
+    if from_ is not None and not re.fullmatch("start|now|[0-9]{1,18}", from_):
         raise UsageError(
-            f"--from {from_!r} is neither start nor a _seq.",
+            f"--from {from_!r} is not start, now or a _seq.",
             "From a time: --from start --where \"_ts >= '2027-01-31'\"",
         )
     if cursor is not None and not cursor.strip():
@@ -115,12 +117,18 @@ def tail(
     from rtdw_cli.serving.tail import Output, Request, run_tail, write_stream
     from rtdw_cli.warehouse.folder import Warehouse
 
-    after = None if from_ is None else 0 if from_ == "start" else max(int(from_) - 1, 0)
-    request = Request(tuple(tables or ()), where, tz, after, last, cursor, follow, resync)
     is_text = format_ == Format.text if format_ else sys.stdout.isatty()
     output: Output = ChangeLines(tz) if is_text else partial(write_stream, rows_only=rows_only)
     with Warehouse.open(warehouse) as opened:
+        after = None if from_ is None else _seq_before(from_, opened.catalog.seq)
+        request = Request(tuple(tables or ()), where, tz, after, last, cursor, follow, resync)
         run_tail(opened, request, output, say)
+
+
+def _seq_before(start: str, latest: int) -> int:
+    if start == "now":
+        return latest
+    return 0 if start == "start" else max(int(start) - 1, 0)
 
 
 def _manage_cursors(folder: Path, drop: str | None, as_table: bool) -> None:
