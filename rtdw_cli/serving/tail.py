@@ -115,15 +115,11 @@ def _tell_of_horizons(catalog: Catalog, feed: Feed, request: Request, warn: Call
 
 def drop_cursor(catalog: Catalog, name: str) -> None:
     with catalog.transaction():
-        cursor = Cursor.read(catalog, _COMMAND, name)
-        if cursor.seq is None:
-            names = ", ".join(each.name for each in list_cursors(catalog)) or "none"
-            raise Failure(f"rtdw-tail has no cursor {name}.", f"Its cursors: {names}")
-        cursor.drop(catalog)
+        Cursor.find(catalog, _COMMAND, name).drop(catalog)
 
 
 def list_cursors(catalog: Catalog) -> list[Cursor]:
-    return [cursor for cursor in Cursor.all(catalog) if cursor.command == _COMMAND]
+    return list(Cursor.of(catalog, _COMMAND).values())
 
 
 def _start(catalog: Catalog, request: Request, cursor: Cursor | None) -> int:

@@ -25,6 +25,21 @@ class Cursor(NamedTuple):
     def all(cls, catalog: Catalog) -> list[Self]:
         return [cls(**body) for body in catalog.entries(_KIND).values()]
 
+    @classmethod
+    def of(cls, catalog: Catalog, command: str) -> dict[str, Self]:
+        """One command's cursors, by name."""
+        return {cursor.name: cursor for cursor in cls.all(catalog) if cursor.command == command}
+
+    @classmethod
+    def find(cls, catalog: Catalog, command: str, name: str) -> Self:
+        """One that must have been stored."""
+        cursors = cls.of(catalog, command)
+        if name not in cursors:
+            raise Failure(
+                f"rtdw-{command} has no cursor {name}.", f"Its cursors: {', '.join(cursors) or 'none'}"
+            )
+        return cursors[name]
+
     def move(self, catalog: Catalog, seq: int, state: Any = None) -> Self:
         """Call this in a write transaction. It refuses if another process has moved the cursor meanwhile."""
         if self.read(catalog, self.command, self.name).moved_at != self.moved_at:

@@ -59,11 +59,7 @@ def run_trend(warehouse: Warehouse, subject: Subject, request: Request, output: 
 
 def drop_cursor(catalog: Catalog, name: str) -> None:
     with catalog.transaction():
-        cursor = Cursor.read(catalog, _COMMAND, name)
-        if cursor.seq is None:
-            names = ", ".join(each.name for each in Cursor.all(catalog) if each.command == _COMMAND)
-            raise Failure(f"rtdw-trend has no cursor {name}.", f"Its cursors: {names or 'none'}")
-        cursor.drop(catalog)
+        Cursor.find(catalog, _COMMAND, name).drop(catalog)
 
 
 class _Run:

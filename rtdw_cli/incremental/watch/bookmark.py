@@ -7,7 +7,6 @@ import time
 from typing import NamedTuple
 
 from rtdw_cli.durable import sync_stdout
-from rtdw_cli.errors import Failure
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.cursors import Cursor
 
@@ -60,11 +59,6 @@ class Bookmark:
         self._cursor, self._queries = moved, queries
 
     def drop(self) -> None:
-        if self._cursor.seq is None:
-            names = [each.name for each in Cursor.all(self._catalog) if each.command == _COMMAND]
-            raise Failure(
-                f"rtdw-watch has no cursor {self._cursor.name}.", f"Its cursors: {', '.join(names) or 'none'}"
-            )
         with self._catalog.transaction():
-            self._cursor.drop(self._catalog)
+            Cursor.find(self._catalog, _COMMAND, self._cursor.name).drop(self._catalog)
             self._catalog.drop_entry(_QUERIES, self._cursor.name)

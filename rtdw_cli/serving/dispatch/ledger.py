@@ -47,7 +47,7 @@ class Ledger:
         """The warehouse must be opened for this alone."""
         self._warehouse = warehouse
         self._catalog = warehouse.catalog
-        self._cursors = {each.name: each for each in Cursor.all(self._catalog) if each.command == COMMAND}
+        self._cursors = Cursor.of(self._catalog, COMMAND)
         self.erasures = erasures(self._catalog)
         self._noted: dict[Subscription, Progress] = {}
         self._saved: dict[Subscription, Progress] = {}

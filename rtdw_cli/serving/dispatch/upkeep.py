@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
-from rtdw_cli.errors import Failure, TryAgain
+from rtdw_cli.errors import TryAgain
 from rtdw_cli.serving.dispatch.couriers import send
 from rtdw_cli.serving.dispatch.ledger import COMMAND, claimed
 from rtdw_cli.serving.dispatch.subscriptions import Subscription
@@ -21,7 +21,7 @@ def standings(warehouse: Warehouse) -> Iterator[dict[str, Any]]:
     tables = all_tables(warehouse.catalog).values()
     latest = max((table.last_seq for table in tables if not table.is_derived), default=0)
     waiting, dead = (_counts(warehouse, table) for table in (WAITING, DEAD_LETTERS))
-    for cursor in _cursors(warehouse):
+    for cursor in Cursor.of(warehouse.catalog, COMMAND).values():
         yield {
             "name": cursor.name,
             "seq": cursor.seq,
@@ -74,20 +74,14 @@ def discard(warehouse: Warehouse, names: tuple[str, ...]) -> int:
 
 def drop(warehouse: Warehouse, name: str) -> None:
     """Forget a subscription's cursor and the rows that it waits on. Its dead letters stay."""
-    cursors = {cursor.name: cursor for cursor in _cursors(warehouse)}
-    if name not in cursors:
-        raise Failure(f"rtdw-dispatch has no cursor {name}.", f"Its cursors: {', '.join(cursors) or 'none'}")
+    cursor = Cursor.find(warehouse.catalog, COMMAND, name)
     with claimed(warehouse.folder, [name]) as ours:
         if not ours:
             raise TryAgain(f"another rtdw-dispatch is delivering for {name}.", "Stop it first.")
         waits = [row for row in WAITING.read(warehouse, "id") if row["subscription"] == name]
         _remove(warehouse, WAITING, waits)
         with warehouse.catalog.transaction():
-            cursors[name].drop(warehouse.catalog)
-
-
-def _cursors(warehouse: Warehouse) -> list[Cursor]:
-    return [cursor for cursor in Cursor.all(warehouse.catalog) if cursor.command == COMMAND]
+            cursor.drop(warehouse.catalog)
 
 
 def _counts(warehouse: Warehouse, table: OwnTable) -> dict[str, int]:

@@ -73,7 +73,7 @@ def folder_of(label: str, is_history: bool) -> str:
 
 def destinations(catalog: Catalog) -> dict[str, Cursor]:
     """By address, every place that the warehouse has been published to."""
-    return {cursor.name: cursor for cursor in Cursor.all(catalog) if cursor.command == COMMAND}
+    return Cursor.of(catalog, COMMAND)
 
 
 def forget(catalog: Catalog, store: Store) -> None:
