@@ -23,7 +23,6 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from rtdw_cli.errors import Failure
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.events import Batch, Commit, Declared, Pause, Truncate
 from rtdw_cli.stream.shape import Shape
@@ -34,6 +33,7 @@ from rtdw_cli.warehouse.contents import present_rows
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.lanes import Lane, shape_of
+from rtdw_cli.warehouse.missing import no_table
 from rtdw_cli.warehouse.past import check_horizon
 from rtdw_cli.warehouse.query import explain
 from rtdw_cli.warehouse.records import REJECTS, Table
@@ -87,10 +87,7 @@ class Feed:
         """Refuse a named table that does not exist. Without this, the feed waits for it."""
         labels = self._warehouse.catalog.labels()
         if missing := sorted(self._named - labels.keys() - {*labels.values(), "rejects"}):
-            raise Failure(
-                f"there is no table {missing[0]}.",
-                f"The tables: {', '.join(sorted(labels.values())) or 'none yet'}",
-            )
+            raise no_table(missing[0], labels.values())
 
     def read(
         self, after: int, upto: int | None = None, last: int | None = None

@@ -14,9 +14,8 @@ from rtdw_cli.warehouse import past
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.complaints import in_users_terms
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.missing import the_tables
 from rtdw_cli.warehouse.views import create_views, mentioned_in, named_in
-
-_LISTED_TABLES = 30
 
 
 class Request(NamedTuple):
@@ -79,9 +78,7 @@ def explain(warehouse: Warehouse, error: duckdb.Error, in_the_past: bool = False
             message, filter(None, map(warehouse.catalog.table, warehouse.catalog.labels()))
         )
     if isinstance(error, duckdb.CatalogException) and "Table with name" in message:
-        labels = sorted(warehouse.catalog.labels().values())
-        listed = labels[:_LISTED_TABLES] + ["…"] * (len(labels) > _LISTED_TABLES)
-        rest = f"The tables: {', '.join(listed) or 'none yet'}"
+        rest = the_tables(warehouse.catalog.labels().values())
         if in_the_past and re.search("realtime|static", str(error)):
             rest = "realtime.T and static.T are of the present, so --as-of can't read them."
     return Failure(message, "\n".join(line for line in rest.splitlines() if line.strip()) or None)

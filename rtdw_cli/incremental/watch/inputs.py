@@ -10,8 +10,8 @@ from rtdw_cli.incremental.watch.stored import Stored
 from rtdw_cli.incremental.watch.tables import Source
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import identifier
+from rtdw_cli.warehouse.missing import listed, the_tables
 
-_LISTED_TABLES = 30
 _RESTART = "To run it, start rtdw-watch again."
 
 
@@ -45,11 +45,11 @@ class Inputs:
     def why_not(self, name: str) -> Failure:
         if self.stdin is not None and name in self.stdin.unread:
             return Failure(f"the rows of {name} have gone by on stdin, and were not kept.", _RESTART)
-        names = sorted(self.stored.warehouse.catalog.labels().values()) if self.stored else []
-        remedy = f"The tables: {_listed(names)}"
+        names = list(self.stored.warehouse.catalog.labels().values()) if self.stored else []
+        remedy = the_tables(names)
         if self.stdin is not None:
-            piped = sorted({*self.stdin.tables, *self.stdin.unread})
-            remedy = f"On stdin: {_listed(piped)}. Stored: {_listed(names)}."
+            piped = {*self.stdin.tables, *self.stdin.unread}
+            remedy = f"On stdin: {listed(piped) or 'none'}. Stored: {listed(names) or 'none'}."
         return Missing(f"there is no table {name}.", remedy)
 
     def check_kept(self, name: str, wanted: Wanted, horizons: set[str] | None = None) -> None:
@@ -89,7 +89,3 @@ class Inputs:
     def _piped(self, name: str) -> Source | None:
         table = self.stdin.tables.get(name) if self.stdin else None
         return table.source if table else None
-
-
-def _listed(names: list[str]) -> str:
-    return (", ".join(names[:_LISTED_TABLES]) or "none") + ", …" * (len(names) > _LISTED_TABLES)

@@ -12,6 +12,7 @@ from rtdw_cli.serving.stage.ledger import Ledger
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.missing import no_table
 from rtdw_cli.warehouse.records import REJECTS, Table
 from rtdw_cli.warehouse.views import named_in
 
@@ -33,8 +34,7 @@ def find_table(catalog: Catalog, name: str) -> Table:
     by_label = {label.lower(): each for each, label in labels.items()}
     if table := catalog.table(name if labels.get(name) == name else by_label.get(name.lower(), name)):
         return table
-    listed = ", ".join(sorted(labels.values())) or "none yet"
-    raise Failure(f"there is no table {name}.", f"The tables: {listed}")
+    raise no_table(name, labels.values())
 
 
 def refuse_derived(table: Table, but_for: Collection[str] = ()) -> None:

@@ -20,6 +20,7 @@ from rtdw_cli.serving.dispatch.trimming import trim
 from rtdw_cli.serving.dispatch.waitlist import Waitlist
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.missing import the_tables
 
 _MEMORY_BYTES = 64 << 20  # for all backlogs together
 _TICK_SECONDS = 0.02
@@ -198,5 +199,4 @@ class _Run:
         if self._request.spooler and not labels:
             return
         for table in sorted(named - {*labels, *labels.values(), "rejects", "dispatch.dead_letters"}):
-            listed = ", ".join(sorted(labels.values())) or "none yet"
-            self._request.warn(f"there is no table {table} yet.", f"The tables: {listed}")
+            self._request.warn(f"there is no table {table} yet.", the_tables(labels.values()))

@@ -17,6 +17,7 @@ from rtdw_cli.serving.stage.ledger import REMEMBERED_CYCLES, Cycle, Ledger, Stag
 from rtdw_cli.serving.stage.outbox import Outbox, file_name, manifest_name
 from rtdw_cli.serving.stage.settings import Settings
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.missing import no_table
 from rtdw_cli.warehouse.records import REJECTS, Table
 from rtdw_cli.warehouse.views import mentioned_in
 
@@ -57,8 +58,7 @@ class StagingFeed:
             names = [name for name, label in labels.items() if mentioned(name, label) or name in behind]
         elif named := self._named():
             if self.missing and not self._policy.awaits_tables:
-                listed = ", ".join(sorted(labels.values())) or "none yet"
-                raise Failure(f"there is no table {self.missing[0]}.", f"The tables: {listed}")
+                raise no_table(self.missing[0], labels.values())
             names = list(dict.fromkeys(filter(None, named.values())))
         else:
             found = filter(None, map(catalog.table, labels))

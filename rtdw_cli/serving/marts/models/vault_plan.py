@@ -9,6 +9,7 @@ from rtdw_cli.errors import Failure, UsageError
 from rtdw_cli.serving.marts.definition import Definition
 from rtdw_cli.serving.marts.models.model import THE_REST, listed, unlisted
 from rtdw_cli.stream.shape import Reference, distinct_names
+from rtdw_cli.warehouse.missing import no_table
 from rtdw_cli.warehouse.records import REJECTS, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
 
@@ -56,8 +57,7 @@ class VaultPlan:
             raise Failure("a vault is made from tables with keys, and there is none yet.")
         named = unlisted(self._vault.sql)
         if missing := [label for label in named if label.lower() not in loaded]:
-            labels = ", ".join(table.label for table in loaded.values())
-            raise Failure(f"there is no table {missing[0]}.", f"The tables: {labels or 'none yet'}")
+            raise no_table(missing[0], (table.label for table in loaded.values()))
         return [table for label, table in loaded.items() if label in map(str.lower, named)]
 
     def _resolve(self, child: Table, reference: Reference) -> tuple[Table, str] | None:
