@@ -15,6 +15,7 @@ from rtdw_cli.sources.postgres.pgoutput import Messages
 from rtdw_cli.sources.postgres.position import present_lsn, spell_lsn
 from rtdw_cli.sources.postgres.server import Connection, Server, value
 from rtdw_cli.sources.postgres.slots import advance_slot, find_slot, temporary_name
+from rtdw_cli.stream.blocks import block_bytes
 
 _WORTHWHILE_BYTES = 4 << 20
 # Each query reads some of the log again, so they grow. The first is short, to get the loader going.
@@ -32,7 +33,7 @@ class Backlog:
         self._db, self._slot, self._publication, self._pause = db, slot, publication, pause
         self.end = end
         self._blocks: deque[Messages] = deque()
-        self._count = _FIRST_MESSAGES
+        self._count, self._block_bytes = _FIRST_MESSAGES, BLOCK_BYTES
         self._copy: Copy | None = self._query()
 
     def receive(self, seconds: float) -> Messages | None:
@@ -55,10 +56,11 @@ class Backlog:
     def _read_ahead(self) -> None:
         """Take a result off the server's hands, so that it works on the next while we decode this one."""
         while (copy := self._copy) and sum(len(each.block.data) for each in self._blocks) < _BYTES_AHEAD:
-            copy.gather()
-            if len(copy.data) < BLOCK_BYTES and not copy.is_over:
+            copy.gather(self._block_bytes)
+            if len(copy.data) < self._block_bytes and not copy.is_over:
                 return
             self._blocks.append(Messages.from_query(*copy.take()))
+            self._block_bytes = block_bytes(self._blocks[-1].count_columns(), BLOCK_BYTES)
             if copy.is_over:
                 slot = find_slot(self._db, self._slot)
                 self._copy = self._query() if slot and slot.confirmed < self.end else None

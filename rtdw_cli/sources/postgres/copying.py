@@ -46,10 +46,10 @@ class Copy:
         while self._link.flush():
             select.select([], [self.socket], [])
 
-    def gather(self) -> bool:
+    def gather(self, size: int = BLOCK_BYTES) -> bool:
         """Add what has arrived, up to a block, without waiting. Returns whether there was any."""
         count = len(self.sizes)
-        while not self.is_over and len(self.data) < BLOCK_BYTES:
+        while not self.is_over and len(self.data) < size:
             self._link.consume_input()
             if not self.has_begun and not self._begin():
                 break

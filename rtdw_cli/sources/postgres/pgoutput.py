@@ -116,6 +116,13 @@ class Messages:
     def oids(self, changes: Indices) -> Indices:
         return self.block.words(self.starts[changes] + 1)
 
+    def count_columns(self) -> int:
+        """How many the tables of its changes have between them."""
+        changes = self.find(INSERT, UPDATE, DELETE)
+        _, firsts = np.unique(self.oids(changes), return_index=True)
+        counts = self.starts[changes[firsts]] + 6  # past the kind, the oid and the first tuple's tag
+        return int(256 * self.block.bytes[counts].sum() + self.block.bytes[counts + 1].sum())
+
     def wants_reply(self, keepalives: Indices) -> bool:
         return bool(self.block.bytes[self.starts[keepalives] + 17].any())
 

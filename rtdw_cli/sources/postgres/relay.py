@@ -31,7 +31,7 @@ class Relay:
         self._xid = self._time = 0  # of the transaction in which the last block ended
 
     def decode(self, messages: Messages) -> Batch:
-        """Write a block up to its last Relation or Truncate. The rest is returned, to take a commit line."""
+        """Write a block up to its last break. The rest is returned, to take a commit line."""
         try:
             messages.check_kinds()
             return self._decode(messages)
@@ -42,7 +42,7 @@ class Relay:
             ) from error
 
     def _decode(self, messages: Messages) -> Batch:
-        breaks = messages.find(pgoutput.RELATION, pgoutput.TRUNCATE).tolist()
+        breaks = self._breaks(messages)
         batch = Batch()
         for start, stop in pairwise([-1, *breaks, len(messages)]):
             if start >= 0:
@@ -50,6 +50,16 @@ class Relay:
                 self._take_break(messages, start)
             batch = self._batch(messages, start + 1, stop)
         return batch
+
+    def _breaks(self, messages: Messages) -> list[int]:
+        """The truncates and the changes of layout. A table's first Relation, or a repeat, parts no rows."""
+        breaks, changed = messages.find(pgoutput.TRUNCATE).tolist(), set()
+        for index in messages.find(pgoutput.RELATION).tolist():
+            oid, layout = messages.relation(index)
+            if self._layouts.setdefault(oid, layout) != layout or oid in changed:
+                changed.add(oid)
+                breaks.append(index)
+        return sorted(breaks)
 
     def declare(self, oid: int) -> None:
         """Write a table's schema, unless it is the one last written."""

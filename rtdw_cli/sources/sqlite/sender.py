@@ -22,13 +22,14 @@ from rtdw_cli.sources.sqlite.fetching import CHUNK_BYTES, Chunk, despite_bad_tex
 from rtdw_cli.sources.sqlite.mirror import Mirror
 from rtdw_cli.sources.sqlite.packing import Columns, read_columns
 from rtdw_cli.stream.arrays import INSTANT, Indices, Mask, groups
+from rtdw_cli.stream.blocks import block_bytes
 from rtdw_cli.stream.events import DELETE, INSERT, UPDATE, Batch, Rows, Schema, Truncate
 from rtdw_cli.stream.spelling import instant
 from rtdw_cli.stream.writer import Writer
 
 Views = Callable[[], AbstractContextManager[sqlite3.Connection]]
 
-_LONGEST_SPAN = 20_000  # entries read under one lock
+_LONGEST_SPAN = 20_000  # entries read under one lock, unless they are of many tables
 
 
 class Stamp(NamedTuple):
@@ -76,19 +77,22 @@ class Sender:
     ) -> None:
         """Send the log's entries. They never change, so each span can be read in a view of its own."""
         by_number = {mirror.number: mirror for mirror in mirrors}
-        start, span = after, _LONGEST_SPAN
+        start, span, room = after, _LONGEST_SPAN, CHUNK_BYTES
         while start < last and any(mirror.in_step for mirror in by_number.values()):
             stop = min(start + span, last)
             with views() as view:
                 if changelog.first_id(view) > start + 1:
                     raise Failure("another capture has pruned the changes that this one was about to send.")
-                found = despite_bad_text(view, partial(_read_span, view, by_number, start, stop, evicted))
+                read = partial(_read_span, view, by_number, start, stop, evicted, 2 * room)
+                found = despite_bad_text(view, read)
             if found is None:
                 span = max(1, (stop - start) // 4)
                 continue
             self._send_entries(found, stamp)
-            if sum(entries.columns.size for entries in found) < CHUNK_BYTES // 2:
-                span = min(2 * span, _LONGEST_SPAN)
+            room = block_bytes(sum(len(entries.columns.cells) for entries in found), CHUNK_BYTES)
+            if sum(entries.columns.size for entries in found) < room // 2:
+                span *= 2
+            span = min(span, _LONGEST_SPAN * room // CHUNK_BYTES)
             start = stop
             if last - after > _LONGEST_SPAN:
                 self._report("changes", start - after, last - after)
@@ -148,7 +152,7 @@ def _wanted(entries: _Entries, rows: Rows) -> list[Rows]:
 
 
 def _read_span(
-    view: sqlite3.Connection, mirrors: dict[int, Mirror], start: int, stop: int, evicted: Indices
+    view: sqlite3.Connection, mirrors: dict[int, Mirror], start: int, stop: int, evicted: Indices, budget: int
 ) -> list[_Entries] | None:
     """The entries after `start` up to `stop`, or None if they are too large to hold at once."""
     [listed] = view.execute(
@@ -156,7 +160,6 @@ def _read_span(
     )
     ids, kinds = (np.fromstring(text or "", np.int64, sep=",") for text in listed)
     found: list[_Entries] = []
-    budget = 2 * CHUNK_BYTES
     for kind, places in groups(kinds).items():
         number, what = divmod(kind, KINDS)
         own = ids[places]
