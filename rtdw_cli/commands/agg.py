@@ -1,20 +1,27 @@
 """rtdw-agg"""
 
-import json
 import sys
 from enum import StrEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rtdw_cli.commands.definitions import (
+    ChosenArgument,
+    EveryOption,
+    Failing,
+    FileOption,
+    ListFormatOption,
+    NewNameArgument,
+    print_listing,
+)
+from rtdw_cli.commands.options import FollowOption
 from rtdw_cli.commands.runtime import (
     DEFAULT_WAREHOUSE,
     WarehouseOption,
     chosen_warehouse,
     names,
     new_app,
-    say,
     summarize,
 )
 from rtdw_cli.errors import Failure, UsageError
@@ -25,11 +32,6 @@ if TYPE_CHECKING:
 app = new_app()
 
 _TABLE_BUCKETS = 3  # under a chart
-
-
-class Format(StrEnum):
-    ndjson = "ndjson"
-    table = "table"
 
 
 class ShowFormat(StrEnum):
@@ -57,9 +59,7 @@ def agg(context: typer.Context, warehouse: WarehouseOption = DEFAULT_WAREHOUSE) 
 @app.command()
 def add(
     context: typer.Context,
-    name: Annotated[
-        str | None, typer.Argument(metavar="NAME", help="Letters, digits and underscores.")
-    ] = None,
+    name: NewNameArgument = None,
     sql: Annotated[
         str | None, typer.Argument(metavar="SQL", help="A SELECT with groups or aggregates.")
     ] = None,
@@ -73,10 +73,7 @@ def add(
     tz: Annotated[
         str | None, typer.Option(metavar="ZONE", help="Of the buckets and the SQL. Default: UTC.")
     ] = None,
-    file: Annotated[
-        Path | None,
-        typer.Option("--queries", "-q", metavar="FILE", help="Apply a .sql file's definitions; - is stdin."),
-    ] = None,
+    file: FileOption = None,
     replace: Annotated[
         bool, typer.Option("--replace", help="Build it anew if it has another definition.")
     ] = False,
@@ -111,9 +108,9 @@ def add(
 @app.command()
 def run(
     context: typer.Context,
-    chosen: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Default: all.")] = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on as changes arrive.")] = False,
-    every: Annotated[str, typer.Option(metavar="DURATION", help="With -f, the pause between runs.")] = "1s",
+    chosen: ChosenArgument = None,
+    follow: FollowOption = False,
+    every: EveryOption = "1s",
     rebuild: Annotated[bool, typer.Option("--rebuild", help="Compute everything from the detail.")] = False,
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
@@ -129,26 +126,25 @@ def run(
     from rtdw_cli.warehouse.folder import Warehouse
 
     pause = parse_duration(every, "--every", allow_zero=True).total_seconds()
-    failures: dict[str, str] = {}
+    failing = Failing()
 
     def report(name: str, outcome: "Outcome | Failure") -> None:
-        if not isinstance(outcome, Failure):
-            failures.pop(name, None)
-            if outcome.rows or not follow:
-                _summarize(outcome)
-        elif failures.get(name) != str(outcome):
-            failures[name] = str(outcome)
-            say(str(outcome), outcome.remedy)
+        if isinstance(outcome, Failure):
+            failing.add(name, str(outcome), outcome.remedy)
+            return
+        failing.discard(name)
+        if outcome.rows or not follow:
+            _summarize(outcome)
 
     with Warehouse.open(chosen_warehouse(context, warehouse)) as opened:
         run_all(opened, chosen or [], rebuild, pause if follow else None, report)
-    raise typer.Exit(bool(failures))
+    raise typer.Exit(bool(failing))
 
 
 @app.command("list")
 def list_(
     context: typer.Context,
-    format_: Annotated[Format | None, typer.Option("--format", help="Default: table on a terminal.")] = None,
+    format_: ListFormatOption = None,
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
     """List the aggregates, with the _seq at which each was last stored, and the changes since.
@@ -157,15 +153,11 @@ def list_(
     Examples:
       rtdw-agg list | jq -r 'select(.behind > 100000).name'
     """
-    from rtdw_cli.commands.tables import print_table
     from rtdw_cli.incremental.aggregates.definition import listing
     from rtdw_cli.warehouse.folder import Warehouse
 
     with Warehouse.open(chosen_warehouse(context, warehouse)) as opened:
         listed = listing(opened.catalog)
-    if (format_ or (Format.table if sys.stdout.isatty() else Format.ndjson)) == Format.ndjson:
-        sys.stdout.writelines(json.dumps(each._asdict(), ensure_ascii=False) + "\n" for each in listed)
-        return
     rows = (
         [
             each.name,
@@ -179,7 +171,7 @@ def list_(
         for each in listed
     )
     headings = ["name", "time", "grains", "tz", "seq", "behind", "sql"]
-    print_table(headings, rows, [heading in ("seq", "behind") for heading in headings])
+    print_listing(format_, listed, headings, rows, numbers=("seq", "behind"))
 
 
 @app.command()

@@ -8,6 +8,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rtdw_cli.commands.definitions import (
+    ChosenArgument,
+    EveryOption,
+    Failing,
+    FileOption,
+    ListFormatOption,
+    NewNameArgument,
+    print_listing,
+)
+from rtdw_cli.commands.options import (
+    FollowOption,
+)
 from rtdw_cli.commands.runtime import (
     DEFAULT_WAREHOUSE,
     WarehouseOption,
@@ -37,11 +49,6 @@ class Format(StrEnum):
     html = "html"
 
 
-class ListFormat(StrEnum):
-    ndjson = "ndjson"
-    table = "table"
-
-
 @app.callback(no_args_is_help=True)
 def cache(context: typer.Context, warehouse: WarehouseOption = DEFAULT_WAREHOUSE) -> None:
     """Keep the answers of named queries as plain files, which any web server can serve.
@@ -60,9 +67,7 @@ def cache(context: typer.Context, warehouse: WarehouseOption = DEFAULT_WAREHOUSE
 @app.command()
 def add(
     context: typer.Context,
-    name: Annotated[
-        str | None, typer.Argument(metavar="NAME", help="Letters, digits and underscores.")
-    ] = None,
+    name: NewNameArgument = None,
     sql: Annotated[
         str | None, typer.Argument(metavar="SQL", help="A SELECT, with $parameters; - is stdin.")
     ] = None,
@@ -99,10 +104,7 @@ def add(
     tz: Annotated[
         str | None, typer.Option(metavar="ZONE", help="Of the SQL and its results. Default: UTC.")
     ] = None,
-    file: Annotated[
-        Path | None,
-        typer.Option("--queries", "-q", metavar="FILE", help="Apply a .sql file's definitions; - is stdin."),
-    ] = None,
+    file: FileOption = None,
     replace: Annotated[bool, typer.Option("--replace", help="Replace another definition.")] = False,
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
@@ -143,9 +145,9 @@ def add(
 @app.command()
 def run(
     context: typer.Context,
-    chosen: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Default: all.")] = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on as changes arrive.")] = False,
-    every: Annotated[str, typer.Option(metavar="D", help="With -f, the pause between runs.")] = "1s",
+    chosen: ChosenArgument = None,
+    follow: FollowOption = False,
+    every: EveryOption = "1s",
     rebuild: Annotated[bool, typer.Option("--rebuild", help="Remove the objects first.")] = False,
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
@@ -161,15 +163,13 @@ def run(
     from rtdw_cli.warehouse.folder import Warehouse
 
     pause = parse_duration(every, "--every", allow_zero=True).total_seconds()
-    failures: dict[str, str] = {}
+    failing = Failing()
 
     def report(name: str, outcome: "Outcome | Failure") -> None:
         if isinstance(outcome, Failure):
-            if failures.get(name) != str(outcome):
-                say(f"{name}: {outcome}", outcome.remedy)
-            failures[name] = str(outcome)
+            failing.add(name, f"{name}: {outcome}", outcome.remedy)
             return
-        failures.pop(name, None)
+        failing.discard(name)
         if outcome.is_full:
             say(f"{name} is full, so some values have no object.", "Give it a larger --max-size.")
         if outcome.written or outcome.removed:
@@ -180,7 +180,7 @@ def run(
 
     with Warehouse.open(chosen_warehouse(context, warehouse)) as opened:
         run_all(opened, chosen or [], rebuild, pause if follow else None, report)
-    raise typer.Exit(bool(failures))
+    raise typer.Exit(bool(failing))
 
 
 @app.command()
@@ -244,9 +244,7 @@ def probe(
 @app.command("list")
 def list_(
     context: typer.Context,
-    format_: Annotated[
-        ListFormat | None, typer.Option("--format", help="Default: table on a terminal.")
-    ] = None,
+    format_: ListFormatOption = None,
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
     """List the queries, with their objects' number and size, and the _seq of the last run.
@@ -256,15 +254,11 @@ def list_(
       rtdw-cache list | jq -r 'select(.current | not).name'
     """
     from rtdw_cli.amounts import short_size
-    from rtdw_cli.commands.tables import print_table
     from rtdw_cli.serving.cache.running import listing
     from rtdw_cli.warehouse.folder import Warehouse
 
     with Warehouse.open(chosen_warehouse(context, warehouse)) as opened:
         listed = list(listing(opened.catalog))
-    if format_ == ListFormat.ndjson or not (format_ or sys.stdout.isatty()):
-        sys.stdout.writelines(json.dumps(each._asdict(), ensure_ascii=False) + "\n" for each in listed)
-        return
     rows = (
         [
             *(each.name, ",".join(each.parameters), each.format, f"{each.objects:,}", short_size(each.bytes)),
@@ -273,7 +267,7 @@ def list_(
         for each in listed
     )
     headings = ["name", "parameters", "format", "objects", "size", "seq", "current"]
-    print_table(headings, rows, [heading in ("objects", "size", "seq") for heading in headings])
+    print_listing(format_, listed, headings, rows, numbers=("objects", "size", "seq"))
 
 
 @app.command()

@@ -9,6 +9,7 @@ from typer.core import TyperCommand
 
 from rtdw_cli.commands import file_options as reading
 from rtdw_cli.commands import polling, verifying
+from rtdw_cli.commands.options import TypeOption
 from rtdw_cli.commands.runtime import (
     DEFAULT_WAREHOUSE,
     WarehouseOption,
@@ -110,7 +111,7 @@ def capture(
     every: polling.EveryOption = None,
     table: reading.TableOption = None,
     key: reading.KeyOption = None,
-    type_: reading.TypeOption = None,
+    type_: TypeOption = None,
     format_: reading.FormatOption = None,
     encoding: reading.EncodingOption = None,
     delimiter: reading.DelimiterOption = None,

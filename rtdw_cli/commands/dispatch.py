@@ -8,6 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from rtdw_cli.commands.options import (
+    DropCursorOption,
+    FollowOption,
+    PlainOption,
+    StdinKeyOption,
+    StdinTableOption,
+)
 from rtdw_cli.commands.runtime import (
     DEFAULT_WAREHOUSE,
     WarehouseOption,
@@ -32,9 +39,7 @@ def dispatch(
     file: Annotated[
         Path | None, typer.Argument(metavar="[FILE]", help="The subscriptions, in TOML.", show_default=False)
     ] = None,
-    follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on, with each change as it is stored.")
-    ] = False,
+    follow: FollowOption = False,
     only: Annotated[str | None, typer.Option(metavar="A,B", help="Only these subscriptions.")] = None,
     patience: Annotated[
         str,
@@ -48,13 +53,9 @@ def dispatch(
         Path | None,
         typer.Option(metavar="DIR", help="Where stdin and its cursors are kept. Default: FILE's name.spool."),
     ] = None,
-    table: Annotated[str, typer.Option(metavar="NAME", help="For stdin's rows with no _table.")] = "stdin",
-    key: Annotated[
-        str | None, typer.Option(metavar="A,B", help="Stdin's key, where no schema line gives one.")
-    ] = None,
-    plain: Annotated[
-        bool, typer.Option("--plain", help="Take stdin's rows with or without open and commit lines.")
-    ] = False,
+    table: StdinTableOption = "stdin",
+    key: StdinKeyOption = None,
+    plain: PlainOption = False,
     resync: Annotated[
         bool, typer.Option("--resync", help="Go on after a restore. Whole streams send their tables again.")
     ] = False,
@@ -65,9 +66,7 @@ def dispatch(
     letters: Annotated[bool, typer.Option("--dead-letters", help="List the dead letters.")] = False,
     replay: Annotated[bool, typer.Option("--replay", help="Send the dead letters again.")] = False,
     discard: Annotated[bool, typer.Option("--discard", help="Throw the dead letters away.")] = False,
-    drop: Annotated[
-        str | None, typer.Option("--drop-cursor", metavar="NAME", help="Forget a subscription's cursor.")
-    ] = None,
+    drop: DropCursorOption = None,
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
     """Send each change to every command, webhook or file that asked for it.

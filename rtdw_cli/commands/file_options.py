@@ -14,10 +14,6 @@ TableOption = Annotated[
 KeyOption = Annotated[
     str | None, typer.Option("--key", metavar="A,B", help="The key of a new table. Without one it is a bag.")
 ]
-TypeOption = Annotated[
-    list[str] | None,
-    typer.Option("--type", metavar="COL=TYPE", help="Declare the type of COL or TABLE.COL. May be repeated."),
-]
 FormatOption = Annotated[
     str | None,
     typer.Option("--format", metavar="F", help=f"One of {', '.join(FORMATS)}. Default: by the file's name."),

@@ -6,6 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rtdw_cli.commands import file_options as reading
+from rtdw_cli.commands.options import (
+    PlainOption,
+    TypeOption,
+)
 from rtdw_cli.commands.runtime import (
     DEFAULT_WAREHOUSE,
     WarehouseOption,
@@ -36,16 +40,14 @@ def load(
     ] = None,
     table: reading.TableOption = None,
     key: reading.KeyOption = None,
-    type_: reading.TypeOption = None,
+    type_: TypeOption = None,
     prefix: Annotated[
         str, typer.Option(metavar="P", help="Put this before every table's name.", show_default=False)
     ] = "",
     replace: Annotated[
         bool, typer.Option("--replace", help="Swap the input in for the table's contents.")
     ] = False,
-    plain: Annotated[
-        bool, typer.Option("--plain", help="Ignore transactions and positions: apply every row.")
-    ] = False,
+    plain: PlainOption = False,
     replay_rejects: Annotated[
         bool, typer.Option("--replay-rejects", help="Try the lines in rejects again.")
     ] = False,

@@ -1,14 +1,11 @@
 """rtdw-mart"""
 
-import json
-import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from rtdw_cli.commands import mart_models
-from rtdw_cli.commands.agg import Format
+from rtdw_cli.commands.definitions import FileOption, ListFormatOption, NewNameArgument, print_listing
 from rtdw_cli.commands.mart_adding import (
     LatestOption,
     ReplaceOption,
@@ -50,9 +47,7 @@ def mart(context: typer.Context, warehouse: WarehouseOption = DEFAULT_WAREHOUSE)
 @app.command()
 def add(
     context: typer.Context,
-    name: Annotated[
-        str | None, typer.Argument(metavar="NAME", help="Letters, digits and underscores.")
-    ] = None,
+    name: NewNameArgument = None,
     sql: Annotated[
         str | None, typer.Argument(metavar="SQL", help="A SELECT; or, with --model, the table to model.")
     ] = None,
@@ -73,10 +68,7 @@ def add(
         list[str] | None,
         typer.Option("--with", metavar="NAME=VALUE", help="An option of the model. May be repeated."),
     ] = None,
-    file: Annotated[
-        Path | None,
-        typer.Option("--queries", "-q", metavar="FILE", help="Apply a .sql file's definitions; - is stdin."),
-    ] = None,
+    file: FileOption = None,
     replace: ReplaceOption = False,
     latest: LatestOption = False,
     engine: EngineOption = None,
@@ -147,7 +139,7 @@ def run(
 @app.command("list")
 def list_(
     context: typer.Context,
-    format_: Annotated[Format | None, typer.Option("--format", help="Default: table on a terminal.")] = None,
+    format_: ListFormatOption = None,
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
     """List the marts, with the _seq at which each is exact, and its targets.
@@ -156,15 +148,11 @@ def list_(
     Examples:
       rtdw-mart list | jq -r 'select(.is_behind).name'
     """
-    from rtdw_cli.commands.tables import print_table
     from rtdw_cli.serving.marts.listing import listing
     from rtdw_cli.warehouse.folder import Warehouse
 
     with Warehouse.open(chosen_warehouse(context, warehouse)) as opened:
         listed = listing(opened)
-    if (format_ or (Format.table if sys.stdout.isatty() else Format.ndjson)) == Format.ndjson:
-        sys.stdout.writelines(json.dumps(each._asdict(), ensure_ascii=False) + "\n" for each in listed)
-        return
     rows = (
         [
             each.name,
@@ -177,7 +165,7 @@ def list_(
         for each in listed
     )
     headings = ["name", "seq", "rows", "state", "reads", "to"]
-    print_table(headings, rows, [heading in ("seq", "rows") for heading in headings])
+    print_listing(format_, listed, headings, rows, numbers=("seq", "rows"))
 
 
 @app.command()

@@ -7,6 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from rtdw_cli.commands.options import (
+    PlainOption,
+    StdinKeyOption,
+    StdinTableOption,
+)
 from rtdw_cli.commands.runtime import (
     DEFAULT_WAREHOUSE,
     WarehouseOption,
@@ -88,13 +93,9 @@ def stage(
     spool: Annotated[
         Path | None, typer.Option(metavar="DIR", help=f"With -: where input is kept. Default: DIR/{_SPOOL}")
     ] = None,
-    table: Annotated[str, typer.Option(metavar="T", help="With -: for rows with no _table.")] = "stdin",
-    key: Annotated[
-        str | None, typer.Option(metavar="A,B", help="With -: the key of tables that declare none.")
-    ] = None,
-    plain: Annotated[
-        bool, typer.Option("--plain", help="With -: ignore transactions and positions.")
-    ] = False,
+    table: StdinTableOption = "stdin",
+    key: StdinKeyOption = None,
+    plain: PlainOption = False,
     warehouse: WarehouseOption = DEFAULT_WAREHOUSE,
 ) -> None:
     """Write changes as numbered flat files, for systems that only take batches.

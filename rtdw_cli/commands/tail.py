@@ -3,13 +3,18 @@
 import json
 import re
 import sys
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from rtdw_cli.commands.options import (
+    DropCursorOption,
+    FollowOption,
+    StreamFormatOption,
+    is_text,
+)
 from rtdw_cli.commands.runtime import DEFAULT_WAREHOUSE, WarehouseOption, new_app, say, summarize
 from rtdw_cli.errors import UsageError
 
@@ -18,20 +23,13 @@ app = new_app()
 _ON_A_TERMINAL = 10
 
 
-class Format(StrEnum):
-    ndjson = "ndjson"
-    text = "text"
-
-
 @app.command()
 def tail(
     tables: Annotated[
         list[str] | None,
         typer.Argument(metavar="[TABLE]...", help="Default: all but aggregates, marts and rejects."),
     ] = None,
-    follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on, with each change as it is stored.")
-    ] = False,
+    follow: FollowOption = False,
     from_: Annotated[
         str | None,
         typer.Option(
@@ -66,12 +64,8 @@ def tail(
     cursors: Annotated[
         bool, typer.Option("--list-cursors", "--cursors", help="List the cursors, and exit.")
     ] = False,
-    drop: Annotated[
-        str | None, typer.Option("--drop-cursor", metavar="NAME", help="Forget a cursor, and exit.")
-    ] = None,
-    format_: Annotated[
-        Format | None, typer.Option("--format", help="Default: text on a terminal, else ndjson.")
-    ] = None,
+    drop: DropCursorOption = None,
+    format_: StreamFormatOption = None,
     rows_only: Annotated[
         bool, typer.Option("--rows-only", help="Leave out the open, schema and commit lines.")
     ] = False,
@@ -97,9 +91,7 @@ def tail(
       rtdw-tail | rtdw-load -w copy
     """
     if cursors or drop is not None:
-        _manage_cursors(
-            warehouse, drop, as_table=format_ == Format.text or (not format_ and sys.stdout.isatty())
-        )
+        _manage_cursors(warehouse, drop, as_table=is_text(format_))
         return
     if from_ is not None and not re.fullmatch("start|now|[0-9]{1,18}", from_):
         raise UsageError(
@@ -117,8 +109,7 @@ def tail(
     from rtdw_cli.serving.tail import Output, Request, run_tail, write_stream
     from rtdw_cli.warehouse.folder import Warehouse
 
-    is_text = format_ == Format.text if format_ else sys.stdout.isatty()
-    output: Output = ChangeLines(tz) if is_text else partial(write_stream, rows_only=rows_only)
+    output: Output = ChangeLines(tz) if is_text(format_) else partial(write_stream, rows_only=rows_only)
     with Warehouse.open(warehouse) as opened:
         after = None if from_ is None else _seq_before(from_, opened.catalog.seq)
         request = Request(tuple(tables or ()), where, tz, after, last, cursor, follow, resync)

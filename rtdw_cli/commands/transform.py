@@ -6,6 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rtdw_cli.commands.options import (
+    StdinKeyOption,
+    TypeOption,
+)
 from rtdw_cli.commands.runtime import DEFAULT_WAREHOUSE, WarehouseOption, hint_if_typing, names, new_app, say
 from rtdw_cli.errors import BadData, UsageError
 from rtdw_cli.sql.files import read_sql
@@ -35,15 +39,8 @@ def transform(
         Path | None, typer.Option(metavar="FILE", help="The secret key of mask(). Default: $RTDW_MASK_KEY.")
     ] = None,
     table: Annotated[str | None, typer.Option(metavar="T", help="The table of rows with no _table.")] = None,
-    key: Annotated[
-        str | None, typer.Option(metavar="A,B", help="The key, if no schema line gives one.")
-    ] = None,
-    type_: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--type", metavar="COL=TYPE", help="Declare the type of COL or TABLE.COL. May be repeated."
-        ),
-    ] = None,
+    key: StdinKeyOption = None,
+    type_: TypeOption = None,
     tz: Annotated[str, typer.Option(metavar="ZONE", help="The time zone of the SQL.")] = "UTC",
     keep_rejects: Annotated[
         bool,

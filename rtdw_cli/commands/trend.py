@@ -6,6 +6,9 @@ from typing import Annotated
 
 import typer
 
+from rtdw_cli.commands.options import (
+    DropCursorOption,
+)
 from rtdw_cli.commands.runtime import DEFAULT_WAREHOUSE, WarehouseOption, new_app, summarize
 from rtdw_cli.errors import UsageError
 
@@ -55,9 +58,7 @@ def trend(
         str | None,
         typer.Option(metavar="NAME", help="Report only what earlier runs with this name have not."),
     ] = None,
-    drop: Annotated[
-        str | None, typer.Option("--drop-cursor", metavar="NAME", help="Forget a cursor, and exit.")
-    ] = None,
+    drop: DropCursorOption = None,
     since: Annotated[
         str | None,
         typer.Option(metavar="TIME", help="Where to begin, unless a cursor says. Default: 500 buckets back."),
@@ -66,7 +67,7 @@ def trend(
     delay: Annotated[
         str | None,
         typer.Option(
-            metavar="DURATION",
+            metavar="D",
             help="How long a closed bucket waits for late rows. Default: 1m, or the grain if that is less.",
         ),
     ] = None,
