@@ -2,12 +2,17 @@
 
 import json
 import random
+import signal
 import socket
+import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
-from tests.kafka_broker import Broker
+from rtdw_cli.sources.kafka.cluster import Cluster
+from rtdw_cli.sources.kafka.publisher import Publisher
+from tests.kafka_broker import Broker, start_mock
 from tests.toolkit import eventually
 
 
@@ -50,19 +55,23 @@ def test_a_tombstone_deletes_its_key(rtdw, broker):
 
 
 def test_debezium_topics_take_their_keys_from_the_messages(rtdw, broker):
-    topics = {"orders": broker.new_topic(), "users": broker.new_topic()}
+    shared = broker.new_topic()
+    topics = {"orders": shared, "users": shared, "log": broker.new_topic()}
 
     def change(table, op, key, before=None, after=None):
         message = {"op": op, "before": before, "after": after, "source": {"db": "shop", "table": table}}
-        broker.send(topics[table], [json.dumps(message), *[None] * (op == "d")], key=json.dumps(key))
+        broker.send(topics[table], [json.dumps(message), *[None] * (op == "d")], key=key and json.dumps(key))
 
+    change("users", "t", None)
     for id_ in (1, 2):
+        change("log", "c", None, after={"id": 1})
         change("orders", "c", {"schema": {}, "payload": {"id": id_}}, after={"id": id_, "total": 5})
         change("users", "c", {"name": f"u{id_}"}, after={"name": f"u{id_}", "city": "Oslo"})
     change("orders", "d", {"id": 1}, before={"id": 1, "total": None})
     change("users", "u", {"name": "u2"}, after={"name": "u2", "city": "Rome"})
     rtdw.shell(f"rtdw-capture {broker.url(*topics.values())} --format debezium | rtdw-load")
     assert rtdw.rows("from orders") == [(2, 5)]
+    assert rtdw.rows("from log") == [(1,), (1,)]
     assert rtdw.rows("from users order by 1") == [("u1", "Oslo"), ("u2", "Rome")]
 
 
@@ -110,6 +119,8 @@ def test_settings_pass_through_and_secrets_do_not(rtdw, broker):
     for wrong, why in [
         ("", "security.protocol"),
         ("?security.protocol=SSL&no.such=1", "no.such"),
+        ("?security.protocol=SSL&stats_cb=1", "stats_cb"),
+        ("?security.protocol=SSL&rtdw.timeout.seconds=-1", "above 0"),
         ("/x/y", "is kafka://"),
     ]:
         said.append(rtdw.run("capture", address + wrong, status=2).stderr)
@@ -203,3 +214,108 @@ def test_a_restored_publisher_stops_and_its_resync_levels_the_reader(rtdw, broke
     rtdw.load([{"_table": "t", "n": 4}])
     rtdw.shell(f"rtdw-dispatch out.toml && {copying}")
     assert rtdw.rows("from t order by n", "-w", "copy") == [(1,), (3,), (4,)]
+    assert topic in rtdw.run("admin", "erase", "t", "--where", "n = 4", "--dry-run").stdout
+
+    # A new topic gets the whole stream, and not only what follows the cursor.
+    other = broker.new_topic()
+    rtdw.load([{"_table": "t", "n": 5}])
+    rtdw.shell(f"sed -i s/{topic}/{other}/ out.toml && rtdw-dispatch out.toml")
+    rtdw.shell(f"rtdw-capture {broker.url(other)} -w new | rtdw-load -w new")
+    assert rtdw.rows("from t order by n", "-w", "new") == [(1,), (3,), (4,), (5,)]
+
+
+def test_messages_that_follow_a_partitions_end_move_its_position(rtdw):
+    broker = Broker(**{"compression.type": "zstd"})
+    topic, wide = broker.new_topic(), {"pad": "x" * 12_000}
+    broker.send(topic, encoded([wide] * 150))
+    capture = rtdw.start(f"exec rtdw-capture {broker.url(topic)} -f", stdout=subprocess.PIPE)
+    while b"pad" not in capture.stdout.readline():
+        pass
+    for count in (400, 0):  # capture waits for us, while its client queues the end and then more
+        time.sleep(0.5)
+        broker.send(topic, encoded([wide] * count))
+    rows = 1
+    for line in map(json.loads, capture.stdout):
+        rows += "pad" in line
+        if line["_op"] == "commit":
+            assert f"{topic}/0:{rows}:" in line["_pos"]
+            if rows == 550:
+                break
+
+
+def test_a_topics_kind_is_not_mistaken(rtdw, broker):
+    topic = broker.new_topic()
+    line = f"rtdw-status --position k | rtdw-capture {broker.url(topic)} --after - -w none | rtdw-load"
+    rtdw.load([])
+    broker.send(topic, ['{"_table":"t","_op":"insert","_tx":1,"n":0}'])
+    rtdw.shell(line)
+    broker.send(topic, [b"\0\0\0\0\1{}", '{"n":1}\n{"n":2}'], 1)
+    rtdw.shell(line, status=65)
+    broker.send(topic, session(None, 1))
+    assert "topic of its own" in rtdw.shell(line, status=1).stderr
+    assert rtdw.rows("select n, (select count(*) from rejects) from t") == [(0, 2)]
+    framed = broker.new_topic()
+    broker.send(framed, [b"\0\0\0\0\1{}"])
+    assert "registry" in rtdw.run("capture", broker.url(framed), status=65).stderr
+
+
+def test_a_resync_waits_for_a_session_that_it_can_trust(rtdw):
+    old, new = Broker(), Broker()
+    if not old.is_mock:
+        pytest.skip("it needs two clusters")
+    old.send("feed", session(None, 1, 2))
+    new.partitions("feed")
+    rtdw.shell(f"rtdw-capture {old.url('feed')} | rtdw-load")
+    line = f"rtdw-capture {new.url('feed')} {{}} | rtdw-load".format
+    rtdw.shell(line("--resync"), status=1)
+    new.send("feed", session("4", 5)[2:])  # the middle of a session
+    rtdw.shell(line(""), status=1)
+    new.send("feed", session("5", 6))
+    assert "loaded up to _seq 2" in rtdw.shell(line("--resync"), status=1).stderr
+    new.send("feed", session("1", 2, 3))
+    rtdw.shell(line("--resync"))
+    assert rtdw.rows("select n, count(*) from t group by n order by n") == [(1, 2), (2, 2), (3, 2)]
+
+
+def test_both_sides_outlast_a_broker_that_goes_away(rtdw):
+    process, broker = start_mock(rtdw)
+    url = broker.url(broker.new_topic())
+    (rtdw.folder / "out.toml").write_text(f'[feed]\nkafka = "{url}"\ntimeout = "2s"\n')
+    rtdw.load([{"_table": "t", "n": 1}])
+    rtdw.load([], "-w", "copy")
+    rtdw.start("rtdw-dispatch out.toml -f 2> sender")
+    rtdw.start(f"rtdw-capture {url} -f -w copy 2> reader | tee stream | rtdw-load -w copy")
+
+    def text(name):
+        return (rtdw.folder / name).read_text() if (rtdw.folder / name).exists() else ""
+
+    eventually(lambda: '"n":1' in text("stream"))
+    process.send_signal(signal.SIGSTOP)
+    rtdw.load([{"_table": "t", "n": 2}])
+    eventually(lambda: "waiting for it" in text("reader"))
+    at_warning = text("stream")
+    time.sleep(4.5)
+    assert text("stream") == at_warning, "no heartbeat says that all is well"
+    assert "kafka://" in text("sender")
+    process.send_signal(signal.SIGCONT)
+    eventually(lambda: '"n":2' in text("stream") and '"n":2' not in "".join(text("stream").splitlines()[-2:]))
+    assert rtdw.rows("from t order by n", "-w", "copy") == [(1,), (2,)]
+
+
+def test_a_row_that_is_too_large_stops_the_publisher_before_its_commit(rtdw, broker):
+    topic = broker.new_topic()
+    address = f"{broker.url(topic)}?message.max.bytes=1000&transactional.id="
+    (rtdw.folder / "out.toml").write_text(f'[feed]\nkafka = "{address}"\n')
+    rtdw.load([{"_table": "t", "text": "x" * size} for size in (1, 2000, 1)])
+    assert "max.message.bytes" in rtdw.run("dispatch", "out.toml", status=1).stderr
+    assert not any(b"commit" in message for message in broker.messages(topic))
+
+
+def test_a_publisher_that_is_replaced_leaves_no_client_behind(broker):
+    def names():
+        return [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+
+    cluster, before = Cluster(broker.url(broker.new_topic())), names().count("rdk:main\n")
+    for _ in range(2):
+        Publisher(cluster, "again").abandon()
+    assert names().count("rdk:main\n") <= before

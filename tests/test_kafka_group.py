@@ -23,7 +23,9 @@ def test_results_equal_one_processs_as_members_come_and_go(rtdw):
 
     def start(name):
         (rtdw.folder / name).touch()
-        return rtdw.start(f"rtdw-watch -f -q q.sql --group '{group}' | tee {name} | rtdw-load -w shared")
+        return rtdw.start(
+            f"rtdw-watch -f -q q.sql --group '{group}' 2> {name}.said | tee {name} | rtdw-load -w shared"
+        )
 
     def sent_by(name):
         lines = (rtdw.folder / name).read_text().split("\n")[:-1]
@@ -51,4 +53,10 @@ def test_results_equal_one_processs_as_members_come_and_go(rtdw):
 
     rtdw.stop(first, signal.SIGKILL)
     eventually(lambda: sent_by("second") == set(QUERIES))
+    change_and_compare()
+
+    edited = (rtdw.folder / "q.sql").read_text().replace("total > 2 ", "total > 12 ")
+    (rtdw.folder / "q.sql").write_text(f"{edited}-- name: wrong\nselect no_such from orders;\n")
+    eventually(lambda: "no_such" in (rtdw.folder / "second.said").read_text())
+    (rtdw.folder / "q.sql").write_text(edited)
     change_and_compare()

@@ -157,7 +157,7 @@ def watch(
         return
     from rtdw_cli.incremental.watch.federation import Share
 
-    with closing(Share(group, new_sink)) as share:
+    with closing(Share(group, new_sink, say)) as share:
         run_watch(replace(request, share=share), share, say)
 
 

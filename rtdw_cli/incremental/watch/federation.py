@@ -14,6 +14,7 @@ import pyarrow as pa
 from rtdw_cli.incremental.watch.groups import Group
 from rtdw_cli.incremental.watch.results import Sink
 from rtdw_cli.sources.kafka.membership import Membership
+from rtdw_cli.sources.source import Warn
 from rtdw_cli.stream.events import Rows
 from rtdw_cli.stream.shape import Shape
 
@@ -21,9 +22,9 @@ from rtdw_cli.stream.shape import Shape
 class Share:
     """A `Sink` that passes on only the results that are this process's to send."""
 
-    def __init__(self, address: str, new_sink: Callable[[], Sink]) -> None:
+    def __init__(self, address: str, new_sink: Callable[[], Sink], warn: Warn) -> None:
         """Each new sink must write nothing before its `commit`."""
-        self._membership = Membership(address, "rtdw-watch")
+        self._membership = Membership(address, "rtdw-watch", warn)
         self._new_sink = new_sink
         self._terms: dict[int, int] = {}
         self._sinks: dict[int, Sink] = {}

@@ -1,9 +1,10 @@
 """A `kafka://` address, the clients that it makes, and their errors in our words."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -11,6 +12,7 @@ from urllib.parse import unquote
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 
 from rtdw_cli.errors import Failure, TryAgain, UsageError
+from rtdw_cli.sql.files import read_sql
 
 Client = TypeVar("Client", Consumer, Producer)
 
@@ -37,11 +39,36 @@ _EXACT_READING = {
     "auto.offset.reset": "error",
     "isolation.level": "read_committed",
 }
-_PASSING = (
-    *(KafkaError._TRANSPORT, KafkaError._ALL_BROKERS_DOWN, KafkaError._RESOLVE),
-    *(KafkaError._TIMED_OUT, KafkaError._MSG_TIMED_OUT, KafkaError.REQUEST_TIMED_OUT),
-    *(KafkaError.LEADER_NOT_AVAILABLE, KafkaError.NOT_LEADER_FOR_PARTITION, KafkaError.NOT_ENOUGH_REPLICAS),
+_UNANSWERED = (
+    KafkaError._TRANSPORT,
+    KafkaError._ALL_BROKERS_DOWN,
+    KafkaError._RESOLVE,
+    KafkaError._TIMED_OUT,
 )
+_PASSING = (
+    *(KafkaError._MSG_TIMED_OUT, KafkaError._TIMED_OUT_QUEUE, KafkaError.REQUEST_TIMED_OUT),
+    # While a partition or a coordinator moves to another broker:
+    *(KafkaError.LEADER_NOT_AVAILABLE, KafkaError.NOT_LEADER_FOR_PARTITION, KafkaError.OFFSET_NOT_AVAILABLE),
+    *(KafkaError.FENCED_LEADER_EPOCH, KafkaError.UNKNOWN_LEADER_EPOCH, KafkaError.KAFKA_STORAGE_ERROR),
+    *(KafkaError.NOT_ENOUGH_REPLICAS, KafkaError.NOT_ENOUGH_REPLICAS_AFTER_APPEND),
+    *(KafkaError.COORDINATOR_NOT_AVAILABLE, KafkaError.NOT_COORDINATOR, KafkaError._WAIT_COORD),
+    # The brokers have forgotten a producer, as after a week of silence, and a new one will do:
+    *(KafkaError.UNKNOWN_PRODUCER_ID, KafkaError.INVALID_PRODUCER_ID_MAPPING),
+    *(KafkaError.OUT_OF_ORDER_SEQUENCE_NUMBER, KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT),
+)
+_REMEDIES = {
+    KafkaError._AUTHENTICATION: "Check security.protocol, sasl.mechanism, the user and the password.",
+    KafkaError._SSL: "Check security.protocol and ssl.ca.location.",
+    KafkaError._FENCED: "Another run has this transactional.id, or this one stalled. Run just one.",
+    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED: 'Set transactional.id to one that is allowed, or "".',
+    KafkaError.GROUP_AUTHORIZATION_FAILED: "Set group.id to one that is allowed.",
+    KafkaError.TOPIC_AUTHORIZATION_FAILED: "Have the cluster's operator give this user the topic.",
+}
+
+
+def is_about_group(error: KafkaError) -> bool:
+    """A client that joins no group still looks for its coordinator, which the cluster need not allow."""
+    return error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED
 
 
 class Cluster:
@@ -59,10 +86,7 @@ class Cluster:
             self._settings["sasl.username"] = unquote(parts["user"])
             self._settings["sasl.password"] = unquote(parts["password"])
         self._settings |= settings or {}
-        try:
-            self.patience = float(self._settings.pop(_PATIENCE, 30))
-        except ValueError:
-            raise UsageError(f"{_PATIENCE} takes a number.") from None
+        self.patience = _seconds(self._settings.pop(_PATIENCE, 30))
         if "sasl.password" in self._settings and "security.protocol" not in self._settings:
             raise UsageError(
                 "Kafka has a password but no security.protocol.", "Add ?security.protocol=SASL_SSL"
@@ -79,11 +103,12 @@ class Cluster:
         """The user's settings beat the `usual` ones, but not those that exactness rests on."""
         return self._client(Consumer, _READING | (usual or {}), _EXACT_READING | fixed)
 
-    def producer(self, usual: dict[str, Any]) -> Producer:
-        return self._client(Producer, usual, {"enable.idempotence": True})
+    def producer(self, usual: dict[str, Any], fixed: dict[str, Any]) -> Producer:
+        return self._client(Producer, usual, fixed)
 
     def partitions(self, client: Consumer | Producer, topic: str, seconds: float | None = None) -> list[int]:
         found = client.list_topics(topic, timeout=seconds or self.patience).topics[topic]
+        self._trouble = None  # whatever it was, it has passed
         if found.error and found.error.code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
             raise Failure(f"Kafka at {self.brokers} has no topic {topic}.", "Create it, or check its name.")
         if found.error:
@@ -91,21 +116,22 @@ class Cluster:
         return sorted(found.partitions)
 
     @contextmanager
-    def explained(self, client: Consumer | Producer | None) -> Iterator[None]:
+    def explained(self, client: Consumer | Producer) -> Iterator[None]:
         """Raises `TryAgain` for what may pass, and `Failure` for the rest. This spends the `client`."""
         try:
             yield
         except KafkaException as raised:
             error: KafkaError = raised.args[0]
-            if error.code() in _PASSING and client is not None:
-                client.poll(0)  # brings the cause to `error_cb`
+            if error.code() in _UNANSWERED:
+                with suppress(KafkaException):
+                    client.poll(0)  # brings the cause to `error_cb`
                 error = self._trouble or error
-            kind = (
-                TryAgain
-                if error.code() in _PASSING or error.retriable() or error.txn_requires_abort()
-                else Failure
-            )
-            raise kind(f"{self}: {self._scrubbed(error)}") from None
+            remedy = _REMEDIES.get(error.code())
+            may_pass = not remedy and (_may_pass(error) or error.txn_requires_abort())
+            raise (TryAgain if may_pass else Failure)(f"{self}: {self._scrubbed(error)}", remedy) from None
+
+    def why_silent(self) -> str:
+        return f"{self} does not answer" + (f" ({self._scrubbed(self._trouble)})" if self._trouble else "")
 
     def _client(self, kind: type[Client], usual: dict[str, Any], fixed: dict[str, Any]) -> Client:
         # An empty setting takes back the usual one.
@@ -114,25 +140,37 @@ class Cluster:
         }
         try:
             return kind(settings | {"bootstrap.servers": self.brokers, "error_cb": self._note})
-        except KafkaException as error:
+        except (KafkaException, TypeError, ValueError) as error:
             raise UsageError(f"Kafka's client refuses a setting: {self._scrubbed(error.args[0])}") from None
 
     def _note(self, error: KafkaError) -> None:
-        if error.code() != KafkaError._ALL_BROKERS_DOWN:  # which only sums up those before it
+        """One broker's refusal of a log-in tells more than another's silence."""
+        if self._trouble is None or not _may_pass(error):
             self._trouble = error
 
-    def _scrubbed(self, error: KafkaError) -> str:
-        text = str(error.str())
+    def _scrubbed(self, error: KafkaError | str) -> str:
+        text = error if isinstance(error, str) else str(error.str())
         for name, value in self._settings.items():
             if value and _SECRET.search(name):
                 text = text.replace(str(value), "***")
         return text
 
 
+def _may_pass(error: KafkaError) -> bool:
+    return error.code() in _UNANSWERED + _PASSING or error.retriable()
+
+
+def _seconds(setting: str | float) -> float:
+    with suppress(ValueError):
+        if 0 < (seconds := float(setting)) < math.inf:
+            return min(seconds, 86_400)
+    raise UsageError(f"{_PATIENCE} takes a number above 0.")
+
+
 def _from_file() -> dict[str, Any]:
     if not (name := os.environ.get(CONFIG_VARIABLE)):
         return {}
-    lines = (line.strip() for line in Path(name).read_text("utf-8-sig").splitlines())
+    lines = (line.strip() for line in read_sql(Path(name)).splitlines())
     return _pairs([line for line in lines if not line.startswith("#")], name, str.strip)
 
 

@@ -5,16 +5,12 @@ from typing import cast
 
 from confluent_kafka import Message
 
-from rtdw_cli.errors import BadData
-from rtdw_cli.sources.kafka.position import Partition
 from rtdw_cli.stream.arrays import count_line_ends
 
 _ON_ONE_LINE = bytes.maketrans(b"\r\n", b"  ")
 
 
-def as_lines(
-    partition: Partition, messages: list[Message], tombstone: Callable[[Message], bytes] = lambda message: b""
-) -> bytes:
+def as_lines(messages: list[Message], tombstone: Callable[[Message], bytes] = lambda message: b"") -> bytes:
     """One line for each, whatever its own layout."""
     values = cast(list[bytes], list(map(Message.value, messages)))
     try:
@@ -26,9 +22,4 @@ def as_lines(
         lines = b"\n".join([*values, b""])
     if count_line_ends(lines) != len(messages):
         lines = b"\n".join([*(value.translate(_ON_ONE_LINE) for value in values), b""])
-    if lines.startswith(b"\0") and all(value.startswith(b"\0") for value in values if value):
-        raise BadData(
-            f"{partition}:{messages[0].offset()}: this is a schema registry's binary framing, not JSON.",
-            "Have the producer write plain JSON, as Kafka Connect's JsonConverter does.",
-        )
     return lines

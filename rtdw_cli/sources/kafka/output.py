@@ -16,10 +16,11 @@ class Output:
         self.writer, self.marks = writer, marks
         self._handshake = handshake
         self._position = handshake.stored().position
+        self._committed = dict(marks)
 
     @property
     def has_moved(self) -> bool:
-        return spell(self.marks) != self._position
+        return self.marks != self._committed
 
     def open(self) -> None:
         """Sent again, it has the loader drop what has come since the last commit."""
@@ -27,6 +28,6 @@ class Output:
         self.writer.control(self._handshake.open_line(self._position, files=True))
 
     def commit(self, state: msgspec.Struct | None = None, ts: str | None = None) -> None:
-        self._position = spell(self.marks)
+        self._position, self._committed = spell(self.marks), dict(self.marks)
         ts = ts or instant(time.time_ns() // 1000)
         self.writer.control(Commit(self._handshake.source, self._position, ts, msgspec.to_builtins(state)))

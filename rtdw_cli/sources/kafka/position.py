@@ -16,6 +16,10 @@ class Partition(NamedTuple):
     topic: str
     number: int
 
+    @classmethod
+    def of(cls, message: Message) -> Self:
+        return cls(str(message.topic()), message.partition() or 0)
+
     def __str__(self) -> str:
         return f"{self.topic}/{self.number}"
 
@@ -36,6 +40,10 @@ class Mark(NamedTuple):
 
 
 Marks = dict[Partition, Mark]
+
+
+def place_of(message: Message) -> str:
+    return f"{Partition.of(message)}:{message.offset()}"
 
 
 def spell(marks: Marks) -> str:

@@ -1,16 +1,18 @@
 """Writing a stream to partition 0 of a topic, and finding how far an earlier writer came."""
 
-from contextlib import closing
+from contextlib import closing, suppress
+from typing import NoReturn
 
 import msgspec
-from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from rtdw_cli.errors import Failure
-from rtdw_cli.sources.kafka.cluster import Cluster
+from rtdw_cli.sources.kafka.cluster import Cluster, is_about_group
 from rtdw_cli.stream.blocks import MAX_LINE_BYTES
 from rtdw_cli.stream.events import Commit
 
 _COMMIT = b'{"_op":"commit",'
+_EFFECTS = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT, KafkaError._STATE, KafkaError._FATAL)
 _FIRST_LOOK = 16  # messages from the end
 
 
@@ -20,16 +22,23 @@ class Publisher:
     def __init__(self, cluster: Cluster, name: str) -> None:
         self._cluster, [self._topic] = cluster, cluster.topics
         self._is_transactional = cluster.setting("transactional.id") != ""
-        self._error: KafkaError | None = None
+        errors: list[KafkaError] = []
+        self._errors = errors
         usual = {
             "transactional.id": f"rtdw-{name}",
             "compression.type": "zstd",
             "message.max.bytes": MAX_LINE_BYTES,  # the broker's limit is the one that counts
             "queue.buffering.max.messages": 0,
-            "delivery.report.only.error": True,
-            "on_delivery": self._note,
         }
-        self._producer = cluster.producer(usual)
+        fixed = {
+            "enable.idempotence": True,
+            # Or the messages after one that is refused would be written, with their commit line.
+            "enable.gapless.guarantee": not self._is_transactional,
+            "delivery.report.only.error": True,
+            # Not a method: the collector can't see this reference, so the producer would never be freed.
+            "on_delivery": lambda error, message: errors.append(error),
+        }
+        self._producer = cluster.producer(usual, fixed)
         with cluster.explained(self._producer):
             cluster.partitions(self._producer, self._topic)
             if self._is_transactional:
@@ -37,23 +46,25 @@ class Publisher:
 
     def send(self, messages: list[bytes]) -> None:
         """Return once the brokers have them all."""
-        producer, topic, patience = self._producer, self._topic, self._cluster.patience
+        producer, patience = self._producer, self._cluster.patience
         with self._cluster.explained(producer):
             if self._is_transactional:
                 producer.begin_transaction()
-            for message in messages:
-                producer.produce(topic, message, None, 0)
-            if producer.flush(patience):
-                raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
-            if self._error and self._error.code() == KafkaError.MSG_SIZE_TOO_LARGE:
-                raise Failure(
-                    f"{self._cluster} refuses a row of {max(map(len, messages)):,} bytes as too large.",
-                    "Raise the topic's max.message.bytes, or leave the column out.",
-                )
-            if self._error:
-                raise KafkaException(self._error)
+            try:
+                for message in messages:
+                    producer.produce(self._topic, message, None, 0)
+                if producer.flush(patience):
+                    raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
+            except KafkaException as raised:
+                self._errors.append(raised.args[0])
+            if self._errors:
+                self._raise_cause(max(map(len, messages)))
             if self._is_transactional:
                 producer.commit_transaction(patience)
+
+    def has_ever_been_written(self) -> bool:
+        with closing(self._cluster.consumer()) as consumer, self._cluster.explained(consumer):
+            return self._ends(consumer)[1] > 0
 
     def abandon(self) -> None:
         self._producer.purge(blocking=False)
@@ -61,7 +72,7 @@ class Publisher:
     def last_commit(self) -> Commit | None:
         """It is near the end, unless a large transaction was cut off; so each look reaches further back."""
         with closing(self._cluster.consumer()) as consumer, self._cluster.explained(consumer):
-            low, stop = consumer.get_watermark_offsets(TopicPartition(self._topic, 0), self._cluster.patience)
+            low, stop = self._ends(consumer)
             reach = _FIRST_LOOK
             while stop > low:
                 start = max(low, stop - reach)
@@ -74,7 +85,9 @@ class Publisher:
         consumer.assign([TopicPartition(self._topic, 0, start)])
         found = None
         while (message := consumer.poll(self._cluster.patience)) is not None:
-            if (error := message.error()) and error.code() != KafkaError._PARTITION_EOF:
+            if (error := message.error()) and is_about_group(error):
+                continue
+            if error and error.code() != KafkaError._PARTITION_EOF:
                 raise KafkaException(error)
             if error or (message.offset() or 0) >= stop:
                 return found
@@ -82,5 +95,19 @@ class Publisher:
                 found = value
         raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
 
-    def _note(self, error: KafkaError | None, message: Message) -> None:
-        self._error = self._error or error
+    def _ends(self, consumer: Consumer) -> tuple[int, int]:
+        return consumer.get_watermark_offsets(TopicPartition(self._topic, 0), self._cluster.patience)
+
+    def _raise_cause(self, longest: int) -> NoReturn:
+        """Once one thing fails, the client drops the other messages and refuses more, without saying why."""
+        with suppress(KafkaException):
+            self._producer.poll(0)
+        if any(error.code() == KafkaError.MSG_SIZE_TOO_LARGE for error in self._errors):
+            raise Failure(
+                f"{self._cluster} refuses messages as too large; the longest row has {longest:,} bytes.",
+                "Raise the topic's max.message.bytes above that and batch.size, or leave the column out.",
+            )
+        causes = [error for error in self._errors if error.code() not in _EFFECTS]
+        if not causes and self._is_transactional:
+            self._producer.commit_transaction(self._cluster.patience)  # which it refuses, with the cause
+        raise KafkaException((causes or self._errors)[0])

@@ -5,15 +5,15 @@ from contextlib import closing
 from typing import Protocol
 
 import msgspec
-from confluent_kafka import Message
+from confluent_kafka import KafkaException
 
 from rtdw_cli.errors import Failure, TryAgain, UsageError
 from rtdw_cli.sources.handshake import Handshake
 from rtdw_cli.sources.kafka.cluster import Cluster
-from rtdw_cli.sources.kafka.log import Log
+from rtdw_cli.sources.kafka.log import Log, Runs
 from rtdw_cli.sources.kafka.output import Output
 from rtdw_cli.sources.kafka.plain import Plain, PlainState
-from rtdw_cli.sources.kafka.position import Mark, Partition, parse
+from rtdw_cli.sources.kafka.position import Partition, parse
 from rtdw_cli.sources.kafka.published import Published, PublishedState, is_published
 from rtdw_cli.sources.source import CaptureOptions, Problem, pause
 from rtdw_cli.stream.formats import FormatOptions
@@ -26,7 +26,7 @@ _HEARTBEAT_SECONDS = 2
 class _Reading(Protocol):
     """What a kind of topic does with its messages. It moves the output's marks past those that are whole."""
 
-    def send(self, partition: Partition, messages: list[Message]) -> None: ...
+    def send(self, runs: Runs) -> None: ...
 
     def may_pass(self, partition: Partition) -> bool:
         """Whether every message that it has had of a partition is done with."""
@@ -58,25 +58,26 @@ class KafkaSource:
             msgspec.convert(stored.state, PlainState | PublishedState) if stored.state else None
         )
         self._reading: _Reading | None = None
+        self._is_cut_off = False
 
     def capture(self, writer: Writer) -> None:
         with closing(self._cluster.consumer()) as consumer, self._cluster.explained(consumer):
             log = Log(self._cluster, consumer, self._marks)
-            for partition, failure in log.broken():
+            output = Output(writer, self._handshake, self._marks)
+            for partition, failure in (broken := log.broken()).items():
                 if self._options.resync is None:
                     raise failure
-                del self._marks[partition]
-                if isinstance(self._state, PublishedState):
-                    self._state.publisher = None
+                self._marks.pop(partition, None)
             log.assign_new()
-            output = Output(writer, self._handshake, self._marks)
+            if self._state is not None:
+                self._reading = self._read_as(self._state, output, is_adrift=bool(broken))
             output.open()
             self._read(log, output)
 
     def check(self) -> list[Problem]:
         try:
             with closing(self._cluster.consumer()) as consumer, self._cluster.explained(consumer):
-                failures = [failure for _, failure in Log(self._cluster, consumer, self._marks).broken()]
+                failures = list(Log(self._cluster, consumer, self._marks).broken().values())
         except Failure as failure:
             failures = [failure]
         return [Problem(str(failure), failure.remedy) for failure in failures]
@@ -88,12 +89,12 @@ class KafkaSource:
         heard_at = beat_at = time.monotonic()
         while self._options.follow or not log.is_caught_up:
             runs, now = log.read(_POLL_SECONDS), time.monotonic()
-            for partition, messages in runs:
-                self._reading = self._reading or self._choose(log, output, partition, messages)
-                self._reading.send(partition, messages)
+            if runs:
+                self._reading = self._reading or self._recognize(log, output, runs)
+                self._reading.send(runs)
             for partition, end in log.reached.items():
                 if not self._reading or self._reading.may_pass(partition):
-                    self._marks[partition] = self._marks.get(partition, Mark(0))._replace(next=end)
+                    self._marks[partition] = self._marks[partition]._replace(next=end)
             if runs or log.reached:
                 heard_at = now
             elif not self._options.follow and now - heard_at > self._cluster.patience:
@@ -113,20 +114,29 @@ class KafkaSource:
 
     def _is_reachable(self, log: Log) -> bool:
         """The client reconnects by itself. Until it has, no heartbeat may say that all is well."""
-        was_cut_off = log.is_cut_off
-        if not log.look_again(_HEARTBEAT_SECONDS) and not was_cut_off:
-            self._options.warn(f"{self._cluster} does not answer; waiting for it.")
-        return not log.is_cut_off
+        try:
+            log.assign_new(_HEARTBEAT_SECONDS)
+        except KafkaException:
+            if not self._is_cut_off:
+                self._options.warn(f"{self._cluster.why_silent()}; waiting for it.")
+            self._is_cut_off = True
+        else:
+            self._is_cut_off = False
+        return not self._is_cut_off
 
-    def _choose(self, log: Log, output: Output, partition: Partition, messages: list[Message]) -> _Reading:
-        state, options = self._state, self._options
-        if state is None and options.files.formats.format is None and is_published(messages):
-            state = PublishedState()
-        if not isinstance(state, PublishedState):
-            return Plain(state or PlainState(), output, self._handshake, options)
+    def _recognize(self, log: Log, output: Output, runs: Runs) -> _Reading:
+        partition = min(runs)
+        is_whole = log.has_start(partition)
+        is_ours = self._options.files.formats.format is None and is_published(runs[partition], is_whole)
+        return self._read_as(PublishedState() if is_ours else PlainState(), output, is_adrift=not is_whole)
+
+    def _read_as(self, state: PlainState | PublishedState, output: Output, is_adrift: bool) -> _Reading:
+        options = self._options
+        if isinstance(state, PlainState):
+            return Plain(state, output, self._handshake, options)
         if len(self._cluster.topics) > 1 or options.files != type(options.files)():
             raise UsageError(
-                f"{partition.topic} has rtdw's own stream, with its tables, keys and types.",
-                "Capture it by itself, with no --format, --table, --key or --type.",
+                f"{self._cluster} has rtdw's own stream, with its tables, keys and types.",
+                "Capture its topic by itself, with no --format, --table, --key or --type.",
             )
-        return Published(state, output, options.selection, log.has_start(partition))
+        return Published(state, output, options.selection, is_adrift)

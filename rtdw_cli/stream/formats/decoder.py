@@ -2,7 +2,7 @@
 
 import codecs
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple
@@ -39,6 +39,8 @@ class Origin:
     options: FormatOptions
     # What a decoder must remember to go on from the middle of this input, as JSON. Capture stores it.
     memo: dict[str, Any] = field(default_factory=dict)
+    # The key's columns, where they travel beside a block's line of this index, as in a Kafka message's key.
+    key_beside: Callable[[int], Sequence[str] | None] = lambda index: None
 
     @property
     def name(self) -> str:

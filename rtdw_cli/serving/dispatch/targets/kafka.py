@@ -29,6 +29,7 @@ class Kafka(StreamTarget):
             raise settings.error("kafka", "a subscription has one topic.")
         self._cluster.patience = self.timeout
         self.shown = str(self._cluster)
+        self._wants_all = settings.values.get("from", "start") == "start"
         self._publisher: Publisher | None = None
 
     def resume(self, catalog: Catalog, source: str, after: int) -> int:
@@ -36,6 +37,8 @@ class Kafka(StreamTarget):
         with _retried():
             self._publisher = Publisher(self._cluster, source)  # first, to fence off a killed run's messages
             last = self._publisher.last_commit()
+            if last is None and self._wants_all and not self._publisher.has_ever_been_written():
+                return 0  # a new topic, or one made anew, whose readers would else get partial tables
         if last is None or self.is_resyncing:
             return after
         if last.source != source:

@@ -25,7 +25,7 @@ from rtdw_cli.stream.formats.envelopes.changes import (
 )
 from rtdw_cli.stream.formats.envelopes.connect_types import columns_of
 from rtdw_cli.stream.formats.envelopes.envelope import Envelope
-from rtdw_cli.stream.formats.envelopes.translation import Translation, Unusable
+from rtdw_cli.stream.formats.envelopes.translation import PLACES_PER_MESSAGE, Translation, Unusable
 from rtdw_cli.stream.spelling import instant
 
 _OPS = {"c": INSERT, "r": INSERT, "u": UPDATE, "d": DELETE}
@@ -99,7 +99,9 @@ class Debezium(Envelope[_Event]):
             except ValueError as error:
                 into.reject_all(places[run], str(error))
                 continue
-            into.declare(int(places[run[0]]), table, {name: it.type for name, it in columns.items()}, None)
+            place = int(places[run[0]])
+            key = self.origin.key_beside(place // PLACES_PER_MESSAGE)
+            into.declare(place, table, {name: it.type for name, it in columns.items()}, key)
             empty = run[~has_row[run]]
             into.reject_all(places[empty[is_delete[empty]]], _NO_OLD_ROW, table)
             into.reject_all(places[empty[~is_delete[empty]]], '"after" is not a row', table)
