@@ -5,22 +5,20 @@ where capture can ask for it as it would any warehouse.
 """
 
 import itertools
-import shlex
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from rtdw_cli.errors import TryAgain, UsageError
+from rtdw_cli.errors import UsageError
 from rtdw_cli.serving.dispatch import departures, journal
 from rtdw_cli.serving.dispatch.resending import note_resending
 from rtdw_cli.serving.dispatch.trimming import KIND, trim
-from rtdw_cli.stream.blocks import STDIN, Input
+from rtdw_cli.serving.spooling import check_continuity, read_stdin
 from rtdw_cli.stream.events import Batch, Declared, Event, Open, Pause, Reject
-from rtdw_cli.stream.reader import Reader, ReadOptions
-from rtdw_cli.stream.shape import Shape
+from rtdw_cli.stream.reader import ReadOptions
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.load import Loader, Outcome
@@ -75,14 +73,7 @@ class Spooler:
 
     def _load(self, spool: Warehouse, needs_tables: bool) -> Outcome:
         loader = Loader(spool, self.on_reject)
-
-        def known(name: str) -> Shape | None:
-            shape = loader.known(name)
-            return shape and journal.source_shape(shape)
-
-        source = Input(STDIN)
-        read = Reader(replace(self.options, known=known)).read(source.blocks(), source.name, self.table)
-        first = next((event for event in read if not isinstance(event, Pause)), None)
+        first, read = read_stdin(loader, self.table, self.options, journal.source_shape)
         if first is not None:
             self._has_spoken = True
             is_journal = self._settle_kind(spool.catalog, first, needs_tables)
@@ -119,7 +110,7 @@ class Spooler:
                 is_open, is_resending = True, event.afresh
                 note_resending(spool.catalog, is_resending)
                 if not is_resending:
-                    self._check_continuity(spool.catalog, event, is_journal)
+                    check_continuity(spool, event, is_journal, "dispatched", "Give rtdw-watch no --cursor.")
             is_whole |= isinstance(event, Batch) and bool(event.commits or not is_open)
             if is_resending and isinstance(event, Batch) and event.commits:
                 resent, event = event.split(int(event.commit_lines[0]) + 1)
@@ -128,20 +119,6 @@ class Spooler:
             yield event
             if isinstance(event, Pause):
                 self._has_stored = is_whole
-
-    def _check_continuity(self, catalog: Catalog, line: Open, is_journal: bool) -> None:
-        """A journal may begin anywhere in a stream. After that, each input must go on from the last."""
-        with catalog.transaction():
-            stored = catalog.source(line.source)
-            if stored.stored_at is None and is_journal:
-                catalog.save_source(stored._replace(position=line.after))
-            elif stored.position != line.after:
-                raise TryAgain(
-                    f"this stream of {line.source} continues from {line.after or 'nothing'}, but the spool "
-                    f"is at {stored.position or 'nothing'}; it was not dispatched.",
-                    f"Have capture ask the spool for it: rtdw-capture -w {shlex.quote(str(self.folder))}\n"
-                    "Give rtdw-watch no --cursor. To take the rows whatever their position: --plain",
-                )
 
 
 def _trimming(spool: Warehouse, loader: Loader, events: Iterable[Event]) -> Iterator[Event]:

@@ -5,22 +5,19 @@ ask the spool for it as it would any warehouse.
 """
 
 import itertools
-import shlex
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from dataclasses import replace
 
 import numpy as np
 
-from rtdw_cli.errors import Failure, TryAgain, UsageError
+from rtdw_cli.errors import Failure, UsageError
+from rtdw_cli.serving.spooling import check_continuity, read_stdin
 from rtdw_cli.serving.stage.feed import StagingFeed
 from rtdw_cli.serving.stage.journal import as_journal, source_shape
 from rtdw_cli.serving.stage.schedule import Runner, Schedule
-from rtdw_cli.stream.blocks import STDIN, Input
 from rtdw_cli.stream.events import Batch, Event, Open, Pause, Reject
-from rtdw_cli.stream.reader import Reader, ReadOptions
-from rtdw_cli.stream.shape import Shape
+from rtdw_cli.stream.reader import ReadOptions
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.load import Loader, Outcome
 from rtdw_cli.warehouse.records import REALTIME
@@ -83,18 +80,11 @@ class Spooler:
 
     def _load(self, spool: Warehouse) -> Outcome:
         loader = Loader(spool, self._on_reject)
-
-        def known(name: str) -> Shape | None:
-            shape = loader.known(name)
-            return shape and source_shape(shape)
-
-        source = Input(STDIN)
-        read = Reader(replace(self._options, known=known)).read(source.blocks(), source.name, self._table)
-        first = next((event for event in read if not isinstance(event, Pause)), None)
+        first, read = read_stdin(loader, self._table, self._options, source_shape)
         if first is None:
             return loader.finish()
         is_journal = self._settle_kind(spool, first)
-        events = self._continued(spool, itertools.chain([first, Pause()], read), is_journal)
+        events = _continued(spool, itertools.chain([first, Pause()], read), is_journal)
         if self._schedule.rows and not isinstance(first, Open):
             events = _in_portions(events, self._schedule.rows)
         loader.load(as_journal(events) if is_journal else events, at_once=not self._schedule.follow)
@@ -111,33 +101,20 @@ class Spooler:
             spool.catalog.put_entry(*_ENTRY, kind)
         return bool(kind == "journal")
 
-    def _continued(self, spool: Warehouse, events: Iterable[Event], is_journal: bool) -> Iterator[Event]:
-        """A journal may begin anywhere in a stream. After that, each input must go on from the last."""
-        for event in events:
-            if isinstance(event, Open):
-                yield Pause()  # so that the loader has stored all that came before
-                with spool.catalog.transaction():
-                    stored = spool.catalog.source(event.source)
-                    if stored.stored_at is None and is_journal:
-                        spool.catalog.save_source(stored._replace(position=event.after))
-                    elif stored.position != event.after:
-                        raise self._discontinuity(event, stored.position)
-            yield event
-
-    def _discontinuity(self, line: Open, position: str | None) -> TryAgain:
-        return TryAgain(
-            f"this stream of {line.source} continues from {line.after or 'nothing'}, but the spool is at "
-            f"{position or 'nothing'}; it was not staged.",
-            f"Have capture ask the spool for it: rtdw-capture -w {shlex.quote(str(self._folder))}\n"
-            "To take the rows whatever their position: --plain",
-        )
-
     def _tidy(self) -> None:
         """No one else sweeps a spool."""
         spool = self._feed.warehouse
         segments = (segment for table in self._feed.tables() for segment in spool.catalog.segments(table.id))
         if sum(segment.rows for segment in segments if segment.kind == REALTIME) >= _SWEPT_AFTER_ROWS:
             sweep_partition(spool)
+
+
+def _continued(spool: Warehouse, events: Iterable[Event], is_journal: bool) -> Iterator[Event]:
+    for event in events:
+        if isinstance(event, Open):
+            yield Pause()  # so that the loader has stored all that came before
+            check_continuity(spool, event, is_journal, "staged")
+        yield event
 
 
 def _in_portions(events: Iterable[Event], size: int) -> Iterator[Event]:
