@@ -44,30 +44,17 @@ class ChangeLog:
             )
         )
 
-    def paired(self, after: int, upto: int) -> str:
-        """One row a change: `_seq`, `_ord`, `_ts`, `_op`, and each column in its stored type, twice.
-
-        Under its alias is the new value, or for a delete the old one. Under `old_` and its alias is an
-        update's old value. The deletes of one truncate share an `_ord`.
-        """
+    def seqs(self, after: int, upto: int) -> str:
+        """Each change's `_seq`, for counting. An update is one change."""
         self._check(after, upto)
-        aliases = [column.alias for column in self.table.columns]
-        new = "".join(f", new.{alias}" for alias in aliases)
-        old = "".join(f", old.{alias} AS old_{alias}" for alias in aliases)
-        deleted = "".join(f", {alias}" for alias in aliases) + ", NULL" * len(aliases)
-        selects = []
-        for era in self._eras:
-            ended = era.ended(after, upto)
-            selects += [
-                # A bag's old row ends one step before its new one begins.
-                "SELECT new._seq, new._ord, new._ts, if(old._ord IS NULL, 'insert', 'update') AS _op"
-                f"{new}{old} FROM {era.began(after, upto)} AS new"
-                f" LEFT JOIN (FROM {ended} WHERE _end_op = 'update') AS old"
-                f" ON new._ord = old._end_ord + {int(era.is_bag)}",
-                f"SELECT _end_seq, _end_ord, _end_ts, 'delete'{deleted}"
-                f" FROM {ended} WHERE _end_op = 'delete'",
-            ]
-        return union(selects)
+        return union(
+            select
+            for era in self._eras
+            for select in (
+                f"SELECT _seq FROM {era.began(after, upto)}",
+                f"SELECT _end_seq FROM {era.ended(after, upto)} WHERE _end_op = 'delete'",
+            )
+        )
 
     def _check(self, after: int, upto: int) -> None:
         if after < upto and not self._may_have_gaps:

@@ -1,7 +1,7 @@
 """A lane: the changes of one table under one key, as two ordered streams: the new rows and the old ones.
 
-`ChangeLog.paired` joins the two in SQL, but that join and a sort of its wide rows don't fit a small budget of
-memory together. Ordered streams pair off as they pass, and new rows are mostly stored in order already.
+SQL could join the two, but that join and a sort of its wide rows don't fit a small budget of memory
+together. Ordered streams pair off as they pass, and new rows are mostly stored in order already.
 
 Here `_ord` is twice the stored one, less one for a delete, so that two rows share one only if they are the
 halves of an update, or deletes of one truncate. A condition filters each stream alone: an update that is left

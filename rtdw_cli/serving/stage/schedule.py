@@ -101,7 +101,7 @@ class Runner:
             feed.warehouse.snapshot(lambda name, label: name in names) as snapshot,
         ):
             logs = (ChangeLog(connection, snapshot, name, may_have_gaps=True) for name in names)
-            changes = union(f"SELECT _seq FROM {log.paired(after, upto)}" for log in logs)
+            changes = union(log.seqs(after, upto) for log in logs)
             found = connection.sql(
                 f"SELECT _seq, count(*) AS n FROM {changes} GROUP BY 1 ORDER BY 1"
             ).fetchnumpy()
