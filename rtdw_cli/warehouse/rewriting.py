@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from rtdw_cli.stream import types
 from rtdw_cli.warehouse import locks
-from rtdw_cli.warehouse.era import Era, File, converted
+from rtdw_cli.warehouse.conversions import converted
+from rtdw_cli.warehouse.era import Era, File
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.merging import Rewrite
 from rtdw_cli.warehouse.records import BASE, REALTIME, Table, read_layout

@@ -6,7 +6,8 @@ from rtdw_cli.errors import BadData
 from rtdw_cli.sql.quoting import literal
 from rtdw_cli.stream import types
 from rtdw_cli.stream.events import Reject
-from rtdw_cli.warehouse.era import Era, File, converted
+from rtdw_cli.warehouse.conversions import converted
+from rtdw_cli.warehouse.era import Era, File
 from rtdw_cli.warehouse.records import REALTIME
 
 _ROWS_AT_ONCE = 10_000

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rtdw_cli.sql.quoting import identifier
 from rtdw_cli.stream import types
 from rtdw_cli.stream.shape import distinct_names
-from rtdw_cli.warehouse.era import converted
+from rtdw_cli.warehouse.conversions import converted
 from rtdw_cli.warehouse.records import StoredColumn, Table
 from rtdw_cli.warehouse.views import HISTORY_STAMPS
 
