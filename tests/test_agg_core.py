@@ -70,6 +70,18 @@ def change(db, chance, table):
         db.execute(f"INSERT INTO {table}_changes VALUES ({places}, 1)", row)
 
 
+def updated(plan, inputs, old):
+    """The new state of the groups that the changes touch."""
+    touched = state.merge(plan, state.differences(plan, inputs), old)
+    if plan.by_weights_alone:
+        return f"(SELECT * EXCLUDE (_stale) FROM {touched})"
+    return f"""(
+        WITH _merged AS MATERIALIZED {touched}
+        SELECT * EXCLUDE (_stale) FROM _merged WHERE NOT _stale
+        UNION ALL FROM {state.recomputed(plan, inputs, "(FROM _merged WHERE _stale)")}
+    )"""
+
+
 @pytest.mark.parametrize("sql", QUERIES)
 def test_following_changes_equals_recomputing(db, sql):
     chance, plan = random.Random(sql), analyze(db, sql)
@@ -83,7 +95,7 @@ def test_following_changes_equals_recomputing(db, sql):
             changes = chance.choice([f"{table}_changes", delta.net(plan, table, f"{table}_changes")])
             inputs[table] = delta.Input(table, changes)
         if plan.is_grouped:
-            db.execute(f"CREATE OR REPLACE TABLE new AS {state.updated(plan, inputs, 'kept')}")
+            db.execute(f"CREATE OR REPLACE TABLE new AS {updated(plan, inputs, 'kept')}")
             db.execute(f"DELETE FROM kept USING new WHERE {state.same_keys(plan.key_names, 'kept', 'new')}")
             db.execute("INSERT INTO kept FROM new" + " WHERE _count > 0" * bool(plan.keys))
             kept = bag(db.execute(state.result(plan, "kept")).fetchall())

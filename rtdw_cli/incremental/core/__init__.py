@@ -23,14 +23,15 @@ Without groups (`not plan.is_grouped`), there is no state:
 With groups, the state has a row a group, in `plan.state_columns`: keys `_k0`…, `_count`, and parts `_p0`…
 
     state.from_scratch(plan, inputs)      the state of all groups
-    state.updated(plan, inputs, old)      the state of the touched groups; `_count` is 0 for any now gone
+    state.differences(plan, inputs)       what the changes do to each group that they touch
+    state.merge(plan, differences, old)   those groups' new state; `_count` is 0 for any now gone
     state.result(plan, state, carry)      the result's rows for some of the state
 
 So a result's change is `result` of the touched groups' new state, less `result` of their old. A plan without
-keys has one state row, and one result row, even at `_count` 0. `updated` is `merged`, which uses the changes
-alone and marks groups `_stale` where that is not enough, then `recomputed` for those. Run them apart to skip
-or narrow the second. `present` is read only for joins and for stale groups. There are none of those if
-`plan.by_weights_alone`, nor after nothing but inserts if `plan.rolls_up`.
+keys has one state row, and one result row, even at `_count` 0. `merge` uses the changes alone, and marks
+groups `_stale` where that is not enough; `state.recomputed` gives the state of those. `present` is read only
+for joins and for stale groups. No group is stale if `plan.by_weights_alone`, nor after nothing but inserts if
+`plan.rolls_up`.
 
 `now()` makes SQL unmaintainable. To slide a window, or to run many queries as one, put the time or the
 constants in a table, join it, and give its changes like any other's. `syntax.parse` and `syntax.write` do

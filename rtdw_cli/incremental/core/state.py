@@ -13,22 +13,6 @@ def from_scratch(plan: Plan, inputs: Inputs, conditions: Sequence[str] = ()) -> 
     return f"({joined_rows(plan, inputs, fields, conditions)}{_grouped(plan)})"
 
 
-def updated(plan: Plan, inputs: Inputs, old: str) -> str:
-    touched = merged(plan, inputs, old)
-    if plan.by_weights_alone:
-        return f"(SELECT * EXCLUDE (_stale) FROM {touched})"
-    return f"""(
-        WITH _merged AS MATERIALIZED {touched}
-        SELECT * EXCLUDE (_stale) FROM _merged WHERE NOT _stale
-        UNION ALL FROM {recomputed(plan, inputs, "(FROM _merged WHERE _stale)")}
-    )"""
-
-
-def merged(plan: Plan, inputs: Inputs, old: str) -> str:
-    """The touched groups' new state, and `_stale`: true where only the keys and `_count` can be trusted."""
-    return merge(plan, differences(plan, inputs), old)
-
-
 def differences(plan: Plan, inputs: Inputs) -> str:
     """What the changes do to each group that they touch: its keys, and the columns that `merge` needs."""
     arguments = {
