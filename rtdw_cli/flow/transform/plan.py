@@ -15,6 +15,7 @@ from rtdw_cli.flow.transform.syntax import Node
 from rtdw_cli.sql import spelling
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import identifier
+from rtdw_cli.sql.volatility import volatile_functions
 from rtdw_cli.stream import types
 from rtdw_cli.stream.shape import RESERVED, Shape
 
@@ -84,8 +85,7 @@ class Plan:
         select = self.rule.select
         bare = {node["column_names"][0] for node in syntax.walk(select) if node.get("column_names")}
         called = syntax.functions(select)
-        listed = "SELECT function_name FROM duckdb_functions() WHERE stability = 'VOLATILE'"
-        volatile = {name for (name,) in self.connection.execute(listed).fetchall()} - {"error"}
+        volatile = volatile_functions(self.connection) - {"error"}
         names = called | {name.lower() for name in bare if name not in self._types and "_" in name}
         return not (called & volatile or any(map(_CLOCKS.fullmatch, names)))
 

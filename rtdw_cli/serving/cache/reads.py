@@ -6,6 +6,7 @@ from sqlglot import exp
 
 from rtdw_cli.incremental.core.syntax import Node
 from rtdw_cli.serving.cache.definition import Reads
+from rtdw_cli.sql.volatility import SELF_CONTAINED
 
 _TEXT_AND_REMARKS = re.compile(r"""--[^\n]*|/\*.*?\*/|'[^']*'|("[^"]*")""", re.DOTALL)
 _DAY = re.compile(r"\bcurrent_date\b|\btoday\s*\(")
@@ -14,7 +15,6 @@ _UNSEEN = re.compile(
     | \b(current_(local)?time(stamp)?|localtime(stamp)?|tablesample|using\s+sample)\b""",
     re.VERBOSE,
 )
-_PURE_SOURCES = ("range", "generate_series", "unnest", "json_each", "json_tree", "repeat")
 _LISTINGS = ("information_schema", "pg_catalog")
 _FILE = re.compile(r"/|\.(csv|tsv|json|jsonl|ndjson|parquet|gz|zst|db|duckdb)$")
 
@@ -28,7 +28,7 @@ def reads_of(sql: str, tree: Node | None) -> Reads:
     for table in tree.find_all(exp.Table):
         schema, name = table.db.lower(), table.name.lower()
         if not isinstance(table.this, exp.Identifier):
-            opaque |= table.this.name.lower() not in _PURE_SOURCES
+            opaque |= table.this.name.lower() not in SELF_CONTAINED
             continue
         tables.add((schema, name))
         opaque |= schema in _LISTINGS

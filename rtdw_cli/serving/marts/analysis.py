@@ -10,9 +10,9 @@ from rtdw_cli.incremental.core.analysis import is_volatile
 from rtdw_cli.incremental.core.plan import Unmaintainable
 from rtdw_cli.incremental.core.syntax import Node, function_name, parse
 from rtdw_cli.serving.marts.definition import PREFIX, Reading
+from rtdw_cli.sql.volatility import SELF_CONTAINED
 from rtdw_cli.warehouse.views import PARTS
 
-_SELF_CONTAINED = ("range", "generate_series", "unnest", "json_each", "json_tree", "repeat")
 _BY_TEXT = ("query", "query_table")  # these take their tables' names as strings
 
 
@@ -29,7 +29,7 @@ def analyze(sql: str, labels: Collection[str]) -> Reading:
         if function := function_name(table.this):
             if function in _BY_TEXT:
                 return _guess(sql, labels)
-            reads_outside |= function not in _SELF_CONTAINED
+            reads_outside |= function not in SELF_CONTAINED
             continue
         schema, name = table.text("db").lower(), table.name.lower()
         label = name if schema in ("", "main", "memory", *PARTS) else f"{schema}.{name}"

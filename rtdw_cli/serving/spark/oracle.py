@@ -8,6 +8,7 @@ from sqlglot import exp
 
 from rtdw_cli.serving.spark.values import NULL, Untranslatable, Value, constant
 from rtdw_cli.sql.connection import Connection
+from rtdw_cli.sql.volatility import volatile_functions
 from rtdw_cli.stream import types
 
 _VARYING = (exp.Column, exp.Query, exp.AggFunc, exp.Window, exp.Star)
@@ -67,5 +68,4 @@ class Oracle:
 
     @cached_property
     def _volatile(self) -> set[str]:
-        listed = "SELECT function_name FROM duckdb_functions() WHERE stability = 'VOLATILE'"
-        return {name for (name,) in self._connection.execute(listed).fetchall()}
+        return volatile_functions(self._connection)
