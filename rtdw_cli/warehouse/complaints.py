@@ -1,4 +1,4 @@
-"""DuckDB's messages, which may name a column as our files do."""
+"""DuckDB's messages, made fit for users."""
 
 import re
 from collections.abc import Iterable
@@ -9,8 +9,13 @@ _STORED_COLUMN = re.compile(r" when casting from source column (c\d+)$")
 _LISTED_COLUMNS = 3
 
 
+def reason_of(error: Exception) -> str:
+    """Without the kind of error, or the SQL that DuckDB quotes."""
+    return str(error).partition("\n")[0].partition("Error: ")[2]
+
+
 def in_users_terms(message: str, tables: Iterable[Table]) -> str:
-    """Each of the tables may have a column that is stored under that name."""
+    """It may name a column as our files do, and each of the tables may have one stored under that name."""
     if not (stored := _STORED_COLUMN.search(message)):
         return message
     columns = [(table, column) for table in tables for column in table.live_columns]

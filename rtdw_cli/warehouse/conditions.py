@@ -7,6 +7,7 @@ from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import identifier, literal
 from rtdw_cli.stream import types
 from rtdw_cli.stream.shape import distinct_names
+from rtdw_cli.warehouse.complaints import reason_of
 from rtdw_cli.warehouse.records import Table
 from rtdw_cli.warehouse.views import typed
 
@@ -25,7 +26,7 @@ class Condition:
             duckdb.SQLExpression(sql)
         except duckdb.Error as error:
             raise UsageError(
-                f"--where is not one SQL condition: {_first_line(error)}",
+                f"--where is not one SQL condition: {reason_of(error)}",
                 "For example: --where \"city = 'Oslo'\"",
             ) from None
         self._sql = f"(\n{sql}\n)"  # it may end in a comment
@@ -39,7 +40,7 @@ class Condition:
         except duckdb.Error as error:
             kind = MissingColumn if "Referenced column" in str(error) else UsageError
             raise kind(
-                f"--where does not fit {table.label}: {_first_line(error)}",
+                f"--where does not fit {table.label}: {reason_of(error)}",
                 f"Its columns: {', '.join(column.label for column in table.live_columns)}",
             ) from None
 
@@ -54,7 +55,3 @@ class Condition:
         # Our own names are packed away, since a user's column may be called c1.
         named = f"(SELECT _version, {', '.join(fields)} FROM {versions} AS _version)"
         return f"(SELECT _version.* FROM {named} AS {identifier(table.label)} WHERE {self._sql})"
-
-
-def _first_line(error: duckdb.Error) -> str:
-    return str(error).partition("\n")[0].partition("Error: ")[2]

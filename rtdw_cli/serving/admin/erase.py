@@ -29,6 +29,7 @@ from rtdw_cli.serving.admin.exports import Export, definitions_with, exports_of,
 from rtdw_cli.serving.admin.scrubbing import READERS_SECONDS, scrub, wait_until
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.sql.quoting import identifier
+from rtdw_cli.warehouse.complaints import reason_of
 from rtdw_cli.warehouse.conditions import Condition
 from rtdw_cli.warehouse.erasing import Count, Erasure, meeting
 from rtdw_cli.warehouse.folder import Warehouse
@@ -160,7 +161,7 @@ class _Run:
                 erasure = Erasure(connection, snapshot, self._name, meeting(condition) if is_first else None)
             except (duckdb.ProgrammingError, duckdb.DataError) as error:
                 columns = ", ".join(dict.fromkeys(column.label for column in table.columns))
-                why = str(error).splitlines()[0].partition("Error: ")[2]
+                why = reason_of(error)
                 raise UsageError(
                     f"--where does not fit {table.label}: {why}",
                     f"Its columns: {columns}\nA subquery may read history.{table.label}, and other tables"

@@ -19,6 +19,7 @@ from rtdw_cli.stream import types
 from rtdw_cli.stream.arrays import Indices, Mask, mask
 from rtdw_cli.stream.events import DELETE, INSERT, OPS, UPDATE, Rows
 from rtdw_cli.stream.shape import Shape, distinct_names
+from rtdw_cli.warehouse.complaints import reason_of
 
 _OWN_NAMES = ("_image", "_op", "_seq", "_tx", "_ts", "_table")
 _MOST_HITS = 1_000_000
@@ -52,7 +53,7 @@ def fault_in(condition: str) -> tuple[str, str] | None:
     try:
         duckdb.SQLExpression(condition)
     except duckdb.Error as error:
-        return f"this is not one SQL condition: {_reason(error)}", "For example: \"city = 'Oslo'\""
+        return f"this is not one SQL condition: {reason_of(error)}", "For example: \"city = 'Oslo'\""
     tree = parse(_select("t", condition)) if "(" in condition or "_" in condition else None
     if tree is not None and any(map(is_volatile, tree.walk())):
         return (
@@ -119,7 +120,7 @@ class Matcher:
                     waiting += parts
                 else:
                     failed = group.members[active[group.members]].tolist()
-                    misfits |= dict.fromkeys(failed, Misfit(_reason(error), _lacks_column(error)))
+                    misfits |= dict.fromkeys(failed, Misfit(reason_of(error), _lacks_column(error)))
                 continue
             room -= len(hits["_image"])
             if not room:
@@ -169,7 +170,3 @@ def _images(rows: Rows, has_old: Mask, origins: Indices) -> pa.Table:
 
 def _lacks_column(error: duckdb.Error) -> bool:
     return any(words in str(error) for words in ("Referenced column", "does not have a column"))
-
-
-def _reason(error: duckdb.Error) -> str:
-    return str(error).partition("\n")[0].partition("Error: ")[2]
