@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from rtdw_cli.sources.polling.view import Block, Key, Pause, Reading, View
 from rtdw_cli.sources.postgres.catalog import Relation
-from rtdw_cli.sources.postgres.columns import Outgrown, spell
+from rtdw_cli.sources.postgres.columns import widen_and_spell
 from rtdw_cli.sources.postgres.copying import Texts, copy_out
 from rtdw_cli.sources.postgres.server import Connection, Server, explained, value
 from rtdw_cli.sources.postgres.snapshot import Snapshot, is_intact
@@ -122,8 +122,5 @@ class _Reading:
         return tuple(texts[name][row].as_py() for name in self._table.key)
 
     def _spelled(self, texts: Texts) -> pa.Table:
-        while True:
-            try:
-                return pa.table(spell(self._table, texts))
-            except Outgrown as outgrown:
-                self._table = self._table.widen(outgrown.column, outgrown.type)
+        self._table, values = widen_and_spell(self._table, texts)
+        return values

@@ -84,6 +84,15 @@ def spell(table: Table, texts: Texts) -> dict[str, pa.Array]:
     return spelled
 
 
+def widen_and_spell(table: Table, texts: Texts) -> tuple[Table, pa.Table]:
+    """The table with the types that the texts need, and their values."""
+    while True:
+        try:
+            return table, pa.table(spell(table, texts))
+        except Outgrown as outgrown:
+            table = table.widen(outgrown.column, outgrown.type)
+
+
 def _holds(text: pa.Array, character: str) -> bool:
     return bool((np.frombuffer(joined_bytes(text), np.uint8) == ord(character)).any())
 

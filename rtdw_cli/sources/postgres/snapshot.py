@@ -9,8 +9,8 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from rtdw_cli.sources.pacing import Copying
-from rtdw_cli.sources.postgres.columns import Outgrown, spell
-from rtdw_cli.sources.postgres.copying import Texts, copy_out
+from rtdw_cli.sources.postgres.columns import widen_and_spell
+from rtdw_cli.sources.postgres.copying import copy_out
 from rtdw_cli.sources.postgres.position import parse_lsn
 from rtdw_cli.sources.postgres.server import Connection, Server, value
 from rtdw_cli.sources.postgres.survey import Survey, compare_key, quoted
@@ -74,7 +74,7 @@ class Snapshot:
         count = 0
         blocks = copy_out(self.db, query, names, pause)
         for texts in blocks:
-            table, values = _fit(table, texts)
+            table, values = widen_and_spell(table, texts)
             if sent and _text_columns(table) != _text_columns(sent):
                 # The rows so far went as another type, whose text may not be PostgreSQL's.
                 for _ in blocks:
@@ -126,14 +126,6 @@ def is_intact(tables: Iterable[Table], now: Survey) -> bool:
         == (table.sql_name, table.columns, table.storage)
         for table in tables
     )
-
-
-def _fit(table: Table, texts: Texts) -> tuple[Table, pa.Table]:
-    while True:
-        try:
-            return table, pa.table(spell(table, texts))
-        except Outgrown as outgrown:
-            table = table.widen(outgrown.column, outgrown.type)
 
 
 def _text_columns(table: Table) -> set[str]:
