@@ -1,15 +1,21 @@
 """rtdw-watch"""
 
 import gc
-import sys
 from contextlib import closing
 from dataclasses import replace
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from rtdw_cli.commands.options import (
+    DropCursorOption,
+    PlainOption,
+    StdinKeyOption,
+    StreamFormatOption,
+    TypeOption,
+    is_text,
+)
 from rtdw_cli.commands.runtime import (
     DEFAULT_WAREHOUSE,
     WarehouseOption,
@@ -22,11 +28,6 @@ from rtdw_cli.commands.runtime import (
 from rtdw_cli.errors import UsageError
 
 app = new_app()
-
-
-class Format(StrEnum):
-    ndjson = "ndjson"
-    text = "text"
 
 
 @app.command()
@@ -58,9 +59,7 @@ def watch(
         str | None,
         typer.Option(metavar="NAME", help="Send only what has changed since the last run with this name."),
     ] = None,
-    drop: Annotated[
-        str | None, typer.Option("--drop-cursor", metavar="NAME", help="Forget a cursor, and exit.")
-    ] = None,
+    drop: DropCursorOption = None,
     group: Annotated[
         str | None,
         typer.Option(
@@ -73,22 +72,10 @@ def watch(
             metavar="T", help="For rows of stdin with no _table. Default: the table that the SQL reads."
         ),
     ] = None,
-    key: Annotated[
-        str | None,
-        typer.Option(metavar="A,B", help="The key of stdin's tables, if no schema line gives one."),
-    ] = None,
-    type_: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--type", metavar="COL=TYPE", help="Declare the type of a column of stdin. May be repeated."
-        ),
-    ] = None,
-    plain: Annotated[
-        bool, typer.Option("--plain", help="Ignore stdin's transactions: apply every row.")
-    ] = False,
-    format_: Annotated[
-        Format | None, typer.Option("--format", help="Default: text on a terminal, else ndjson.")
-    ] = None,
+    key: StdinKeyOption = None,
+    type_: TypeOption = None,
+    plain: PlainOption = False,
+    format_: StreamFormatOption = None,
     rows_only: Annotated[
         bool, typer.Option("--rows-only", help="Leave out the open, schema, truncate and commit lines.")
     ] = False,
@@ -144,7 +131,7 @@ def watch(
     request = Request(Queries(sql, name, file), warehouse, follow, tz, cursor, options, table, explain)
 
     def new_sink() -> Sink:
-        if format_ == Format.text if format_ else sys.stdout.isatty():
+        if is_text(format_):
             from rtdw_cli.commands.watch_text import TextSink
 
             return TextSink(tz)
