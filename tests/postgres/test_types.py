@@ -129,16 +129,17 @@ def test_a_column_turns_to_text_for_a_value_that_nothing_else_holds(pipeline, db
     )
     pipeline.sync()
     assert rtdw.value("SELECT c0 + c1 FROM logged") == Decimal("3.00")
-    assert rtdw.rows("SELECT * EXCLUDE (pad), count(*) AS n FROM copied GROUP BY ALL ORDER BY n") == [
+    deep = "REPLACE (c7::varchar AS c7)"  # it stays json under a Python that can parse it
+    assert rtdw.rows(f"SELECT * EXCLUDE (pad) {deep}, count(*) AS n FROM copied GROUP BY ALL ORDER BY n") == [
         (*odd, 1),
         (*usual, 5000),
     ]
     db.execute(f"INSERT INTO logged VALUES ({', '.join(map(literal, odd))})")
     pipeline.sync()
-    assert set(rtdw.rows("SELECT * FROM logged")) == {usual, odd}
+    assert set(rtdw.rows(f"SELECT * {deep} FROM logged")) == {usual, odd}
     db.execute("DELETE FROM logged WHERE c0 = 1.5")
     assert not pipeline.sync().truncated
-    assert rtdw.rows("SELECT * FROM logged") == [odd]
+    assert rtdw.rows(f"SELECT * {deep} FROM logged") == [odd]
 
 
 def test_a_numeric_with_no_size_grows_with_its_values(pipeline, db):
