@@ -62,6 +62,24 @@ def _run_name(first_seq: int) -> str:
     return f"{first_seq:016d}"  # so that names sort as numbers
 
 
+def _parse_table(columns: Sequence[Any], definition: str) -> Table:
+    table = Table(*columns, **json.loads(definition))
+    return table._replace(
+        columns=tuple(StoredColumn(*column) for column in table.columns),
+        keys=tuple(map(tuple, table.keys)),
+        erased=tuple((first, end) for first, end in table.erased),
+        spared=tuple(Frozen(*point) for point in table.spared),
+        expiries=tuple(table.expiries),
+        expired_key=table.expired_key and (table.expired_key[0], table.expired_key[1]),
+        resent=tuple((first, last) for first, last in table.resent),
+        ignored=tuple(table.ignored),
+        former_names=tuple(table.former_names),
+        references=tuple(
+            Reference(tuple(own), other, tuple(to)) for own, other, to in table.references
+        ),
+    )
+
+
 class Catalog:
     """One thread's connection."""
 
@@ -80,6 +98,7 @@ class Catalog:
         self.execute(f"PRAGMA journal_size_limit = {16 << 20}")
         self.id: str = self._value("SELECT id FROM warehouse")
         self._run: tuple[str, str] | None = None
+        self._tables: dict[str, tuple[object, Table]] = {}
 
     @staticmethod
     def exists(folder: Path) -> bool:
@@ -178,24 +197,12 @@ class Catalog:
         return dict(self.execute("SELECT name, label FROM tables ORDER BY id"))
 
     def table(self, name: str) -> Table | None:
-        for *columns, definition in self.execute(
-            f"SELECT {', '.join(_TABLE_COLUMNS)}, definition FROM tables WHERE name = ?", name
-        ):
-            table = Table(*columns, **json.loads(definition))
-            return table._replace(
-                columns=tuple(StoredColumn(*column) for column in table.columns),
-                keys=tuple(map(tuple, table.keys)),
-                erased=tuple((first, end) for first, end in table.erased),
-                spared=tuple(Frozen(*point) for point in table.spared),
-                expiries=tuple(table.expiries),
-                expired_key=table.expired_key and (table.expired_key[0], table.expired_key[1]),
-                resent=tuple((first, last) for first, last in table.resent),
-                ignored=tuple(table.ignored),
-                former_names=tuple(table.former_names),
-                references=tuple(
-                    Reference(tuple(own), other, tuple(to)) for own, other, to in table.references
-                ),
-            )
+        """A follower asks for every table at every commit, so only one that has changed is parsed again."""
+        listed = ", ".join(_TABLE_COLUMNS)
+        for row in self.execute(f"SELECT {listed}, definition FROM tables WHERE name = ?", name):
+            if name not in self._tables or self._tables[name][0] != row:
+                self._tables[name] = row, _parse_table(row[:-1], row[-1])
+            return self._tables[name][1]
         return None
 
     def save_table(self, table: Table) -> int:

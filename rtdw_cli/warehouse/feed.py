@@ -68,6 +68,7 @@ class Feed:
         self._connection = connect(Path(tempfile.mkdtemp(dir=warehouse.temporary)), MEMORY, tz)
         self._budget = Budget(self._connection, Path(tempfile.mkdtemp(dir=warehouse.temporary)))
         self._declared: dict[str, tuple[int, Shape]] = {}  # each table's era and shape, as last sent
+        self._defined: dict[str, tuple[int, Table]] = {}  # what those came from
         self._misfits: dict[tuple[str, object], MissingColumn | None] = {}
         self._line = 0
 
@@ -143,6 +144,7 @@ class Feed:
         for table in self._chosen(snapshot):
             era = Era.all(self._connection, table, snapshot.files(table.name))[-1]
             self._declared[table.name] = era.number, shape_of(era)
+            self._defined[table.name] = era.number, table
             yield from (Declared(table.name, shape_of(era)), Truncate(table.name, seq))
             chosen = f"(SELECT *, 'insert' AS _op FROM {era.present()})"
             if self._condition:
@@ -217,7 +219,10 @@ class Feed:
         return next(begun, used[0])
 
     def _declare(self, era: Era, seq: int) -> Iterator[Change]:
-        name, shape = era.table.name, shape_of(era)
+        name, definition = era.table.name, (era.number, era.table)
+        if self._defined.get(name) == definition:  # as are most of many tables, at most commits
+            return
+        self._defined[name], shape = definition, shape_of(era)
         known, self._declared[name] = self._declared.get(name), (era.number, shape)
         if known != (era.number, shape):
             yield Declared(name, shape)

@@ -83,11 +83,10 @@ def take_survey(view: sqlite3.Connection, selection: Selection) -> Survey:
     # A table that was rebuilt under the same definition is on another page.
     of_table = {name: (page, sql) for kind, name, page, sql in definitions if kind == "table"}
     mirrors, untriggered = {}, []
-    for name in filter(selection.has_table, table_names(view)):
-        table = describe(view, name)
+    tables = [describe(view, name) for name in filter(selection.has_table, table_names(view))]
+    for table, number in zip(tables, triggers.installed_numbers(view, tables), strict=True):
         triggers.check_width(table)
-        number = triggers.installed_number(view, table)
-        mirrors[name] = Mirror(table, number or 0, _digest(of_table[name]), selection)
+        mirrors[table.name] = Mirror(table, number or 0, _digest(of_table[table.name]), selection)
         if number is None:
             untriggered.append(table)
     pages = {name: page for name, (page, _) in of_table.items()}

@@ -16,14 +16,18 @@ _OWN_NAME = re.compile(rf"{OWN_PREFIX}(\d+)_\w+")
 _HIT = f"{OWN_PREFIX}hit"
 
 
-def installed_number(view: sqlite3.Connection, table: Table) -> int | None:
+def installed_numbers(view: sqlite3.Connection, tables: list[Table]) -> list[int | None]:
+    found = _triggers_by_table(view) if changelog.exists(view) else {}
+    return [_installed_number(table, found.get(_folded(table.name), [])) for table in tables]
+
+
+def _installed_number(table: Table, found: list[tuple[str, str]]) -> int | None:
     """The number under which a table's changes are logged, if its triggers are as they should be.
 
     They must also be its newest, which fire first. Otherwise a trigger of the application that
     changes the row again would have its change logged before the one that caused it.
     """
-    found = _triggers_on(view, table.name)
-    if not found or not (own := _OWN_NAME.fullmatch(found[-1][0])) or not changelog.exists(view):
+    if not found or not (own := _OWN_NAME.fullmatch(found[-1][0])):
         return None
     expected = _statements(table, int(own[1]))
     own_count = sum(bool(_OWN_NAME.fullmatch(name)) for name, _ in found)
@@ -44,8 +48,9 @@ def install(connection: sqlite3.Connection, tables: list[Table]) -> None:
     if not changelog.exists(connection):
         remove_all(connection)  # any that are left would write past the columns of a new log
     changelog.make_room(connection, max((len(table.slots) for table in tables), default=0))
+    found = _triggers_by_table(connection)
     for table in tables:
-        names, number = [name for name, _ in _triggers_on(connection, table.name)], changelog.mark(connection)
+        names, number = [name for name, _ in found.get(_folded(table.name), [])], changelog.mark(connection)
         _remove(connection, names)
         had_keys = any(name.startswith(OWN_PREFIX) and name.endswith("_key") for name in names)
         for statement in _statements(table, number) + (key_statements(table, number) if had_keys else []):
@@ -62,12 +67,18 @@ def _remove(connection: sqlite3.Connection, names: Iterable[str]) -> None:
         connection.execute(f"DROP TRIGGER {quote(name)}")
 
 
-def _triggers_on(view: sqlite3.Connection, table: str) -> list[tuple[str, str]]:
-    return view.execute(
-        "SELECT name, sql FROM sqlite_master WHERE type = 'trigger' AND tbl_name = ? COLLATE NOCASE"
-        " ORDER BY rowid",
-        [table],
-    ).fetchall()
+def _triggers_by_table(view: sqlite3.Connection) -> dict[bytes, list[tuple[str, str]]]:
+    """Their names and SQL, oldest first. They are read at once, since sqlite_master has no index."""
+    found: dict[bytes, list[tuple[str, str]]] = {}
+    listing = "SELECT tbl_name, name, sql FROM sqlite_master WHERE type = 'trigger' ORDER BY rowid"
+    for table, name, sql in view.execute(listing):
+        found.setdefault(_folded(table), []).append((name, sql))
+    return found
+
+
+def _folded(name: str) -> bytes:
+    """SQLite ignores the case of ASCII letters only."""
+    return name.encode().lower()
 
 
 def key_statements(table: Table, number: int) -> list[str]:
