@@ -170,10 +170,10 @@ def _prepare(bench: Bench, shape: Shape) -> int:
     opening = [{"_op": "open", "_source": "shop", "_after": None}]
     opening += [{"_op": "schema", "_table": table, "key": shape.key} for table in shape.names]
     (bench.folder / "stream.ndjson").write_text("".join(f"{json.dumps(line)}\n" for line in opening))
-    size = _rows_a_transaction(shape)
+    size, op = _rows_a_transaction(shape), "update" if shape.updates else "insert"
     lines = f"""
         SELECT to_json(struct_pack(
-            _table := 't' || _number, _op := '{"update" if shape.updates else "insert"}', _tx := _place // {size},
+            _table := 't' || _number, _op := '{op}', _tx := _place // {size},
             *COLUMNS('^[a-z]')
         ))::VARCHAR || if((_place + 1) % {size} = 0 OR _place + 1 = {shape.count}, chr(10) || to_json({{
             _op: 'commit', _source: 'shop', _pos: _place::VARCHAR,
@@ -222,13 +222,19 @@ class _Script(NamedTuple):
         }
         return cls(shape, types)
 
-    def create(self, staging: str) -> str:
-        fields, key = ", ".join(map(" ".join, self.columns.items())), ", ".join(self.shape.key)
-        tables = "".join(
-            f"CREATE TABLE {table} ({fields}, PRIMARY KEY ({key}));" for table in self.shape.names
+    def tables(self) -> str:
+        key = ", ".join(self.shape.key)
+        return "".join(
+            f"CREATE TABLE {name} ({self.fields}, PRIMARY KEY ({key}));" for name in self.shape.names
         )
-        return f"""{tables} CREATE {staging} staged (_place BIGINT, _number BIGINT, {fields});
+
+    def staging(self, kind: str) -> str:
+        return f"""CREATE {kind} TABLE staged (_place BIGINT, _number BIGINT, {self.fields});
             CREATE INDEX in_order ON staged (_number, _place);"""
+
+    @property
+    def fields(self) -> str:
+        return ", ".join(map(" ".join, self.columns.items()))
 
     def upsert(self, low: object, rows: int) -> str:
         listed = ", ".join(self.columns)
@@ -263,7 +269,7 @@ def _postgres(bench: Bench, shape: Shape) -> Iterator[Job]:
     script = _Script.of(bench, shape)
     with running_server(max_wal_size="8GB", shared_buffers="512MB", synchronous_commit="off") as server:
         db = server.database()
-        db.execute(script.create("UNLOGGED TABLE"))
+        db.execute(script.tables(), script.staging("UNLOGGED"))
 
         def write(file: str) -> None:
             copy = db.line("psql", "-Xc", "TRUNCATE staged; COPY staged FROM STDIN (FORMAT csv)")
@@ -287,17 +293,14 @@ def _sqlite(bench: Bench, shape: Shape) -> Iterator[Job]:
         bench.shell(f"{_csv(file)} > staged.csv")
         rows = -(-shape.count // _TRANSACTIONS)
         upserts = (script.upsert(low, rows) for low in range(0, 2 * shape.count, rows))
-        empty = ", ".join(f"{name} = nullif({name}, '')" for name in script.columns)
-        staging = script.create("TEMP TABLE").rpartition("));")[2]
-        run(
-            staging,
-            ".import --csv staged.csv staged",
-            f"UPDATE staged SET {empty};",
-            "BEGIN;",
-            *upserts,
-            "COMMIT;",
+        # The shell imports CSV as text, with '' for null.
+        typed = ", ".join(
+            f"{name} = ({name} = 'true')" if type_ == "BOOLEAN" else f"{name} = nullif({name}, '')"
+            for name, type_ in script.columns.items()
         )
+        staged = (script.staging("TEMP"), ".import --csv staged.csv staged", f"UPDATE staged SET {typed};")
+        run(*staged, "BEGIN;", *upserts, "COMMIT;")
 
-    run("PRAGMA journal_mode = WAL; BEGIN;", script.create("TEMP TABLE"), "COMMIT;")
+    run("PRAGMA journal_mode = WAL; BEGIN;", script.tables(), "COMMIT;")
     capture = f"rtdw-capture sqlite://{shlex.quote(str(bench.folder))}/shop.db --install-triggers"
     yield from _captured(bench, "sqlite", shape, capture, write)
