@@ -28,9 +28,9 @@ _PIPE_BYTES = 1 << 20
 _FIRST_BYTES = 256 << 10  # the first block settles the types, the slow way
 _TAIL_BYTES = 16 << 10
 _REFILL_SECONDS = 0.01
-_BYTES_A_COLUMN = 32 << 10
-_MOST_GROWTH = 6
-_SAMPLED_LINES = 64
+_BYTES_A_COLUMN = 20 << 10
+_MOST_GROWTH = 5
+_SAMPLED_LINES = 128
 _LINE = re.compile(rb'\n\{(?:"_table": ?"([^"]*)")?.*')
 _CODECS = {
     "gzip": rb"\x1f\x8b",

@@ -27,6 +27,7 @@ _START_BYTES = 256
 _OUR_START = re.compile(rb'\{"_table":"[\w.]+","_op":"\w+",(?:"_tx":[1-9]\d{0,17},)?(?:"_ts":"[\w:.+-]+",)?"')
 _UNPICKABLE = re.compile(r'[\\"\x00-\x1f]')  # msgspec refuses these in a field's name
 _PIECE_BYTES = 512 << 10  # what stays in the processor's cache is parsed a fifth faster
+_BYTES_A_COLUMN = 6 << 10  # since the parser sets each up anew for every piece
 
 
 class _Plan(NamedTuple):
@@ -127,7 +128,7 @@ def _scan_natively(lines: pa.StringArray, plan: _Plan, keep_empty: bool) -> Scan
     if plan.skips_others and not is_utf8(lines):
         return None
     data = joined_bytes(lines)
-    piece = max(_PIECE_BYTES, 2 * int(np.diff(offsets_of(lines)).max()))
+    piece = max(_PIECE_BYTES, _BYTES_A_COLUMN * len(plan.schema), 2 * int(np.diff(offsets_of(lines)).max()))
     reading = pyarrow.json.ReadOptions(use_threads=False, block_size=piece)
     schema = plan.schema
     for name in shared.keys() & schema.names if shared else ():
