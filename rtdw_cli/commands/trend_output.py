@@ -9,7 +9,6 @@ from rtdw_cli.durable import sync_stdout
 from rtdw_cli.incremental.trends.detector import has_departed
 from rtdw_cli.incremental.trends.judging import Judge, Progress, Subject
 from rtdw_cli.incremental.trends.reports import Report
-from rtdw_cli.sources.source import pause
 from rtdw_cli.stream.writer import Writer
 
 _CHARTS, _CHART_BUCKETS, _CHART_HEIGHT = 3, 96, 9
@@ -31,7 +30,7 @@ class Lines:
             summarize("Too little history for a baseline yet." if judge.too_young else "Nothing to report.")
 
     def wait(self, seconds: float) -> None:
-        pause(self._stdout, seconds)
+        self._stdout.pause(seconds)
 
     def _spell(self, report: Report) -> bytes:
         what = f"{_label(report.group)}: {report.measure}".removeprefix(": ")

@@ -14,7 +14,6 @@ import pyarrow as pa
 
 from rtdw_cli.durable import sync_stdout
 from rtdw_cli.errors import Failure, UsageError
-from rtdw_cli.sources.source import pause
 from rtdw_cli.stream.events import Batch, Commit, Declared, Event, Open, Pause, Truncate
 from rtdw_cli.stream.writer import Writer, render, schema_line
 from rtdw_cli.warehouse import past
@@ -90,7 +89,7 @@ def run_tail(warehouse: Warehouse, request: Request, output: Output, warn: Calla
         with closing(events):
             for event in output(_headed(heading, events)):
                 if isinstance(event, Pause) and request.follow:
-                    pause(stdout, 0)  # ends the run if the reader has gone
+                    stdout.pause(0)  # ends the run if the reader has gone
                 elif cursor and isinstance(event, Batch) and event.commits:
                     cursor = _move(catalog, cursor, int(event.commits[-1].position), request)
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtdw_cli.sources.handshake import Handshake
-from rtdw_cli.sources.source import CaptureOptions, pause
+from rtdw_cli.sources.source import CaptureOptions
 from rtdw_cli.stream.arrays import Mask
 from rtdw_cli.stream.events import DELETE, INSERT, Hold, Resume, Rows
 from rtdw_cli.stream.writer import Writer
@@ -47,7 +47,7 @@ class Holder:
         while self._id and time.monotonic() < deadline:
             if (held := self._handshake.held()) and held.id == self._id:
                 return held
-            pause(self._writer, _POLL_SECONDS)
+            self._writer.pause(_POLL_SECONDS)
         return None
 
     def open(self, after: str | None, held: Hold | None = None) -> None:

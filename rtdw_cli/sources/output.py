@@ -12,7 +12,7 @@ import numpy as np
 from rtdw_cli.errors import Failure
 from rtdw_cli.sources.handshake import Handshake
 from rtdw_cli.sources.holding import Holder
-from rtdw_cli.sources.source import CaptureOptions, pause
+from rtdw_cli.sources.source import CaptureOptions
 from rtdw_cli.stream.events import Batch, Commit, Hold
 from rtdw_cli.stream.spelling import instant
 from rtdw_cli.stream.writer import Writer
@@ -107,7 +107,7 @@ class Output(Generic[State]):
         self.holder.committed()
 
     def pause(self, seconds: float, wake_on: Sequence[int] = ()) -> None:
-        pause(self.writer, seconds, wake_on)
+        self.writer.pause(seconds, wake_on)
 
     def is_loaded(self) -> bool:
         self._is_loaded = self._is_loaded or self.handshake.is_loaded()

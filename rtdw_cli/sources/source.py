@@ -1,10 +1,8 @@
 """What `rtdw-capture` asks of every source, and which source an address names."""
 
-import errno
 import importlib
 import re
-import select
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -116,13 +114,3 @@ def open_source(address: str, options: CaptureOptions) -> Source:
     module, name = _POLLING if options.polling else _SOURCES[scheme.lower()] if is_url else _FILES
     create: Callable[[str, CaptureOptions], Source] = getattr(importlib.import_module(module), name)
     return create(address, options)
-
-
-def pause(writer: "Writer", seconds: float, wake_on: Iterable[int] = ()) -> None:
-    """Sleep, or less if a descriptor gets data. Raises BrokenPipeError once the stream's reader has gone."""
-    watched = select.poll()
-    watched.register(writer.descriptor, 0)  # errors and hang-ups are reported unasked
-    for descriptor in wake_on:
-        watched.register(descriptor, select.POLLIN)
-    if writer.descriptor in dict(watched.poll(seconds * 1000)):
-        raise BrokenPipeError(errno.EPIPE, "the stream's reader has gone")

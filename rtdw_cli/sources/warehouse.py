@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from rtdw_cli.errors import Failure, UsageError
 from rtdw_cli.sources.handshake import Handshake
 from rtdw_cli.sources.pacing import Pace
 from rtdw_cli.sources.selection import Selection, matching_tables
-from rtdw_cli.sources.source import CaptureOptions, Problem, pause
+from rtdw_cli.sources.source import CaptureOptions, Problem
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.events import Batch, Commit, Declared, Truncate
 from rtdw_cli.stream.spelling import instant
@@ -77,7 +76,7 @@ class WarehouseSource:
                 changes: Iterable[Change] = (
                     () if after is None else feed.between(snapshot, after, snapshot.seq)
                 )
-                pace = Pace(options.max_rate, partial(pause, writer))
+                pace = Pace(options.max_rate, writer.pause)
                 if stored.position is None:  # the log from its start stands in for a snapshot
                     changes = _paced(changes, pace)
                 if due or after is None:
@@ -96,7 +95,7 @@ class WarehouseSource:
                         _send(writer, self._stamped(origin, feed.between(snapshot, seq, snapshot.seq)))
                     seq = snapshot.seq
                 else:
-                    pause(writer, 0)
+                    writer.pause(0)
                     self._commit(writer, origin, seq, is_current=True)
 
     def check(self) -> list[Problem]:

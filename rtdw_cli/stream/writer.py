@@ -1,5 +1,9 @@
 """Writing the stream."""
 
+import errno
+import select
+from collections.abc import Iterable
+
 import msgspec
 import numpy as np
 import pyarrow as pa
@@ -36,6 +40,15 @@ class Writer:
 
     def write(self, data: bytes | bytearray | memoryview | pa.Buffer) -> None:
         write_all(self.descriptor, data)
+
+    def pause(self, seconds: float, wake_on: Iterable[int] = ()) -> None:
+        """Sleep, or less if a descriptor gets data. Raises BrokenPipeError once the reader has gone."""
+        watched = select.poll()
+        watched.register(self.descriptor, 0)  # errors and hang-ups are reported unasked
+        for descriptor in wake_on:
+            watched.register(descriptor, select.POLLIN)
+        if self.descriptor in dict(watched.poll(seconds * 1000)):
+            raise BrokenPipeError(errno.EPIPE, "the stream's reader has gone")
 
 
 def schema_line(declared: Declared) -> Schema:

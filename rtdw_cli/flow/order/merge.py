@@ -1,12 +1,10 @@
 """The merge: of the groups at the head of each input, the oldest that is free to go."""
 
-import errno
 import math
 import os
-import select
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,6 +47,7 @@ class Merger:
         self._options, self._stored, self._warn = options, stored, warn
         self._references = References(options.references, stored)
         self._bell, rope = os.pipe()
+        os.set_blocking(self._bell, False)
         os.set_blocking(rope, False)
         self._lanes = [Lane(path, self._references, rope) for path in paths]
         self._outlet = Outlet(stored)
@@ -239,13 +238,8 @@ class Merger:
             self._warn(message, remedy)
 
     def _wait(self) -> None:
-        watched = select.poll()
-        watched.register(self._outlet.descriptor, 0)  # errors and hang-ups are reported unasked
-        watched.register(self._bell, select.POLLIN)
-        ready = dict(watched.poll(_TICK_SECONDS * 1000))
-        if self._outlet.descriptor in ready:
-            raise BrokenPipeError(errno.EPIPE, "the stream's reader has gone")
-        if ready:
+        self._outlet.pause(_TICK_SECONDS, [self._bell])
+        with suppress(BlockingIOError):
             os.read(self._bell, 1 << 16)
 
     def _open(self, lane: Lane, line: Open, text: bytes) -> None:

@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.005
 class Outlet:
     def __init__(self, stored: Stored) -> None:
         self._stored, self._writer, self._unwritten = stored, Writer(), bytearray()
-        self.descriptor = self._writer.descriptor
+        self.pause = self._writer.pause
         self.positions: dict[str, str | None] = {}  # that the output has reached
         self._opens: dict[str, Open] = {}
         self._is_in_files = False  # as the latest open line says

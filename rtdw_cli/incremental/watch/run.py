@@ -17,7 +17,6 @@ from rtdw_cli.incremental.watch.queries import Queries
 from rtdw_cli.incremental.watch.results import Sender, Sink
 from rtdw_cli.incremental.watch.stdin import Stdin
 from rtdw_cli.incremental.watch.stored import Stored
-from rtdw_cli.sources.source import pause
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.stream.reader import ReadOptions
 from rtdw_cli.stream.writer import Writer
@@ -203,7 +202,7 @@ class _Run:
     def _do_chores(self) -> None:
         now = time.monotonic()
         self._next_chores = now + _CHORE_SECONDS
-        pause(self._stdout, 0)
+        self._stdout.pause(0)
         if now >= self._next_forgetting:
             self._next_forgetting = now + _FORGET_SECONDS
             self._engine.forget_expired(self._clock)

@@ -14,7 +14,7 @@ from rtdw_cli.sources.files.marks import Mark
 from rtdw_cli.sources.files.reading import Reading
 from rtdw_cli.sources.files.relay import Relay
 from rtdw_cli.sources.handshake import Handshake
-from rtdw_cli.sources.source import CaptureOptions, pause
+from rtdw_cli.sources.source import CaptureOptions
 from rtdw_cli.stream.blocks import Input
 from rtdw_cli.stream.events import Commit, Pause, Truncate
 from rtdw_cli.stream.formats.decoder import Origin, open_decoder
@@ -84,7 +84,7 @@ class Run:
                 return self._report_bad_data()
             # A large folder is looked at less often.
             idle = max(_POLL_SECONDS, 10 * (time.process_time() - began))
-            pause(self._writer, _POLL_SECONDS if has_moved else idle)
+            self._writer.pause(_POLL_SECONDS if has_moved else idle)
 
     def _send_again(self, ledger: Ledger) -> None:
         """Replace the tables with what the files hold, in one transaction, or not at all."""

@@ -15,7 +15,7 @@ from rtdw_cli.sources.kafka.output import Output
 from rtdw_cli.sources.kafka.plain import Plain, PlainState
 from rtdw_cli.sources.kafka.position import Partition, parse
 from rtdw_cli.sources.kafka.published import Published, PublishedState, is_published
-from rtdw_cli.sources.source import CaptureOptions, Problem, pause
+from rtdw_cli.sources.source import CaptureOptions, Problem
 from rtdw_cli.stream.formats import FormatOptions
 from rtdw_cli.stream.writer import Writer
 
@@ -99,7 +99,7 @@ class KafkaSource:
                 heard_at = now
             elif not self._options.follow and now - heard_at > self._cluster.patience:
                 raise TryAgain(f"{self._cluster} has sent nothing for {self._cluster.patience:g} seconds.")
-            pause(output.writer, 0)
+            output.writer.pause(0)
             is_due = self._options.follow and now - beat_at > _HEARTBEAT_SECONDS
             if is_due:
                 is_due, beat_at = self._is_reachable(log) and log.is_caught_up, time.monotonic()

@@ -16,7 +16,7 @@ from rtdw_cli.sources.polling.sender import Mark, Sender
 from rtdw_cli.sources.polling.view import Database, View
 from rtdw_cli.sources.problems import refuse
 from rtdw_cli.sources.selection import matches, matching_tables
-from rtdw_cli.sources.source import CaptureOptions, Problem, pause
+from rtdw_cli.sources.source import CaptureOptions, Problem
 from rtdw_cli.stream.events import Commit
 from rtdw_cli.stream.spelling import instant
 from rtdw_cli.stream.writer import Writer
@@ -48,7 +48,7 @@ class PollingSource:
         while True:
             next_at, asked_at = time.monotonic() + self._polling.every.total_seconds(), time.time()
             try:
-                with self._database.view(self._options.selection, partial(pause, writer)) as view:
+                with self._database.view(self._options.selection, writer.pause) as view:
                     self._poll(
                         view, writer, holder, {"clock_offset": clock_offset(asked_at, view.microseconds)}
                     )
@@ -60,7 +60,7 @@ class PollingSource:
                 self._is_open = False  # another open line abandons the unfinished poll
             if not self._options.follow:
                 return refuse(self._obstacles)
-            pause(writer, max(next_at - time.monotonic(), 0))
+            writer.pause(max(next_at - time.monotonic(), 0))
 
     def check(self) -> list[Problem]:
         with self._database.view(self._options.selection, lambda seconds, _: time.sleep(seconds)) as view:
@@ -80,7 +80,7 @@ class PollingSource:
         overlap = self._polling.overlap + timedelta(seconds=view.open_seconds)
         # The position must differ from every earlier one, even if the server's clock is set back.
         now = max(view.microseconds, int(self._position or 0) + 1)
-        pace = Pace(self._options.max_rate, lambda seconds: pause(writer, seconds))
+        pace = Pace(self._options.max_rate, writer.pause)
 
         def hold(name: str, mark: Mark) -> None:
             holder.hold(str(now), msgspec.to_builtins(State(self._database.name, marks | {name: mark})))

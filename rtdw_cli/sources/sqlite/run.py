@@ -12,7 +12,7 @@ from rtdw_cli.errors import Failure, TryAgain
 from rtdw_cli.sources.handshake import Handshake
 from rtdw_cli.sources.holding import DISCARDED, Holder
 from rtdw_cli.sources.selection import matching_tables
-from rtdw_cli.sources.source import CaptureOptions, Problem, pause
+from rtdw_cli.sources.source import CaptureOptions, Problem
 from rtdw_cli.sources.sqlite import changelog, readers, triggers
 from rtdw_cli.sources.sqlite.changelog import Position
 from rtdw_cli.sources.sqlite.database import Database, schema_version
@@ -120,7 +120,7 @@ class Run:
             if is_due:
                 beaten = time.monotonic()
                 self._keeper.prune(self._database, patience=0, seconds=_PRUNING_SECONDS)
-            pause(self._writer, _POLL_SECONDS if now - changed < _IDLE_AFTER_SECONDS else _IDLE_POLL_SECONDS)
+            self._writer.pause(_POLL_SECONDS if now - changed < _IDLE_AFTER_SECONDS else _IDLE_POLL_SECONDS)
 
     def _resume_hold(self, view: sqlite3.Connection) -> Hold | None:
         """Take up an unfinished snapshot, if its tables and the changes since are still there."""

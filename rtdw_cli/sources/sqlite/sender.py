@@ -13,7 +13,6 @@ from rtdw_cli.errors import Failure
 from rtdw_cli.progress import Report
 from rtdw_cli.sources.holding import within_copied
 from rtdw_cli.sources.pacing import Pace
-from rtdw_cli.sources.source import pause
 from rtdw_cli.sources.sqlite import changelog
 from rtdw_cli.sources.sqlite.changelog import CONFLICT, KINDS, LOG
 from rtdw_cli.sources.sqlite.copied import are_copied, copied_up_to, select_rest
@@ -54,7 +53,7 @@ class Sender:
         self, writer: Writer, report: Report, max_rate: int | None, hold: Callable[[], None]
     ) -> None:
         self._writer, self._report, self._hold = writer, report, hold
-        self._pace = Pace(max_rate, partial(pause, writer))
+        self._pace = Pace(max_rate, writer.pause)
         self._declared: dict[str, Schema] = {}
 
     def snapshot(self, view: sqlite3.Connection, mirror: Mirror, stamp: Stamp) -> None:
