@@ -74,9 +74,7 @@ def _parse_table(columns: Sequence[Any], definition: str) -> Table:
         resent=tuple((first, last) for first, last in table.resent),
         ignored=tuple(table.ignored),
         former_names=tuple(table.former_names),
-        references=tuple(
-            Reference(tuple(own), other, tuple(to)) for own, other, to in table.references
-        ),
+        references=tuple(Reference(tuple(own), other, tuple(to)) for own, other, to in table.references),
     )
 
 
@@ -204,6 +202,10 @@ class Catalog:
                 self._tables[name] = row, _parse_table(row[:-1], row[-1])
             return self._tables[name][1]
         return None
+
+    def tables(self) -> list[Table]:
+        """In the order in which they were made. Only in a transaction are all from one moment."""
+        return list(filter(None, map(self.table, self.labels())))
 
     def save_table(self, table: Table) -> int:
         """Store all but `swept_seq`, which is the sweep's, and return the table's id."""

@@ -36,7 +36,7 @@ from rtdw_cli.warehouse.lanes import Lane, shape_of
 from rtdw_cli.warehouse.missing import no_table
 from rtdw_cli.warehouse.past import check_horizon
 from rtdw_cli.warehouse.query import explain
-from rtdw_cli.warehouse.records import REJECTS, Table
+from rtdw_cli.warehouse.records import Table
 from rtdw_cli.warehouse.snapshot import Snapshot
 from rtdw_cli.warehouse.turns import turns
 
@@ -173,7 +173,7 @@ class Feed:
     def _chosen(self, snapshot: Snapshot) -> list[Table]:
         tables = [table for table in snapshot.tables.values() if self.wants(table.name, table.label)]
         if not self._named:
-            tables = [table for table in tables if not table.is_derived and table.name != REJECTS]
+            tables = [table for table in tables if table.is_loaded]
         misfits = {table.name: error for table in tables if (error := self._misfit(table))}
         if misfits and (self._named or len(misfits) == len(tables)):
             raise next(iter(misfits.values()))

@@ -57,7 +57,7 @@ def load_inputs(
 
 def _columns(warehouse: Warehouse, prefix: str) -> set[str]:
     """Every stored column, in both of the ways that --type may name it."""
-    tables = filter(None, map(warehouse.catalog.table, warehouse.catalog.labels()))
+    tables = warehouse.catalog.tables()
     return {
         name
         for table in tables

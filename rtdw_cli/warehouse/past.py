@@ -73,7 +73,7 @@ def check_name(catalog: Catalog, connection: Connection, name: str) -> None:
 def freeze(catalog: Catalog, connection: Connection, name: str, point: Frozen) -> None:
     with catalog.transaction():
         check_name(catalog, connection, name)
-        for table in filter(None, map(catalog.table, catalog.labels())):
+        for table in catalog.tables():
             if not table.is_derived:  # a mart keeps no history at all
                 check_reach(table, point)
         catalog.put_entry("frozen", name, point._asdict())

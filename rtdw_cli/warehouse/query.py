@@ -74,9 +74,7 @@ def explain(warehouse: Warehouse, error: duckdb.Error, in_the_past: bool = False
     """DuckDB's complaint about users' SQL, as ours."""
     message, _, rest = str(error).strip().partition("\n")
     if isinstance(error, duckdb.ConversionException):
-        message = in_users_terms(
-            message, filter(None, map(warehouse.catalog.table, warehouse.catalog.labels()))
-        )
+        message = in_users_terms(message, warehouse.catalog.tables())
     if isinstance(error, duckdb.CatalogException) and "Table with name" in message:
         rest = the_tables(warehouse.catalog.labels().values())
         if in_the_past and re.search("realtime|static", str(error)):

@@ -92,6 +92,11 @@ class Table(NamedTuple):
         return (self.owner or "").startswith("rtdw-")
 
     @property
+    def is_loaded(self) -> bool:
+        """Neither derived nor rejects. A follower that names no tables takes these."""
+        return not self.is_derived and self.name != REJECTS
+
+    @property
     def has_erased_rows(self) -> bool:
         return any(first < end for first, end in self.erased)
 

@@ -23,6 +23,7 @@ from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.folding import fold
 from rtdw_cli.warehouse.pending import Pending
 from rtdw_cli.warehouse.query import explain
+from rtdw_cli.warehouse.rewriting import no_sweep
 from rtdw_cli.warehouse.snapshot import Snapshot
 from rtdw_cli.warehouse.views import mentioned_in
 
@@ -67,7 +68,8 @@ class Runner:
     def drop(self, name: str) -> None:
         with self._locked([name]):
             aggregate = find(self._catalog, name)
-            with self._no_sweep(), self._catalog.transaction():
+            # A sweep under way would store files for a table that has gone.
+            with no_sweep(self._warehouse), self._catalog.transaction():
                 self._catalog.drop_entry(KIND, aggregate.name)
                 aggregate.cursor(self._catalog).drop(self._catalog)
                 for table in aggregate.tables:
@@ -88,7 +90,7 @@ class Runner:
                 unwanted = set(before.tables if before else ()) - set(aggregate.tables)
                 if not unwanted:
                     return self._store(snapshot, aggregate, cursor)
-                with self._no_sweep():
+                with no_sweep(self._warehouse):
                     return self._store(snapshot, aggregate, cursor, unwanted)
         return self._run(definition.name)
 
@@ -161,10 +163,6 @@ class Runner:
     def _locked(self, names: Iterable[str]) -> AbstractContextManager[None]:
         """An overlapping run waits here, and then finds little to do."""
         return locks.by_name(self._warehouse.folder / "aggregates.lock", {name.lower() for name in names})
-
-    def _no_sweep(self) -> AbstractContextManager[bool]:
-        """A sweep under way would store files for a table that has gone."""
-        return locks.exclusive(self._warehouse.folder / "static")
 
 
 def run_all(

@@ -40,7 +40,7 @@ def check_warehouse(warehouse: Warehouse, report: Report = unreported) -> Checke
             if faults := catalog.faults():
                 return Checked(0, 0, 0, [Damage(f"{FILE}: {faults[0]}.", _restore(None))])
             seq, segments = catalog.seq, catalog.all_segments()
-            tables = {table.id: table for table in map(catalog.table, catalog.labels()) if table}
+            tables = {table.id: table for table in catalog.tables()}
             faulty = [
                 (each, f"segment {each.id} in {FILE} {CHANGED}")
                 for each in segments

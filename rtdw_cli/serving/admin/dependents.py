@@ -13,7 +13,7 @@ from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.missing import no_table
-from rtdw_cli.warehouse.records import REJECTS, Table
+from rtdw_cli.warehouse.records import Table
 from rtdw_cli.warehouse.views import named_in
 
 
@@ -67,7 +67,7 @@ def cached_reading(catalog: Catalog, table: Table) -> dict[str, str]:
 def cursors_reading(warehouse: Warehouse, table: Table) -> list[Reader]:
     """One that doesn't record its tables is taken to read them all. Those of aggregates are left out."""
     readers = []
-    is_in_all = not table.is_derived and table.name != REJECTS
+    is_in_all = table.is_loaded
     for cursor in Cursor.all(warehouse.catalog):
         if cursor.seq is None or cursor.command in ("agg", "trend"):  # a trend reads only its aggregate
             continue

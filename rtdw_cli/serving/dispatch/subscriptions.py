@@ -15,7 +15,7 @@ from rtdw_cli.serving.dispatch.targets import KINDS, MessageTarget, StreamTarget
 from rtdw_cli.sql.files import read_sql
 from rtdw_cli.stream.events import DELETE, INSERT, UPDATE
 from rtdw_cli.toml_files import parse_toml
-from rtdw_cli.warehouse.records import REJECTS, Table
+from rtdw_cli.warehouse.records import Table
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
 _SETTINGS = ("tables", "where", "columns", "from", "timeout", "backoff", "max_backoff")
@@ -59,7 +59,7 @@ class Subscription:
     def wants(self, table: Table) -> bool:
         if self.tables:
             return table.name in self.tables or table.label in self.tables
-        return not table.is_derived and table.name != REJECTS
+        return table.is_loaded
 
 
 def read_subscriptions(file: Path, only: tuple[str, ...] = (), tz: str = "UTC") -> list[Subscription]:

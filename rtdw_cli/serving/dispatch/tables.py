@@ -32,7 +32,7 @@ WRITING = threading.Lock()  # the warehouse's own locks on tables keep out only 
 
 def all_tables(catalog: Catalog) -> dict[str, Table]:
     with catalog.transaction(writing=False):
-        return {name: table for name in catalog.labels() if (table := catalog.table(name))}
+        return {table.name: table for table in catalog.tables()}
 
 
 class OwnTable(NamedTuple):

@@ -8,7 +8,7 @@ from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.expiring import expire_versions
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.merging import Rewrite
-from rtdw_cli.warehouse.records import CLOSED, REALTIME, REJECTS, Segment, Table
+from rtdw_cli.warehouse.records import CLOSED, REALTIME, Segment, Table
 from rtdw_cli.warehouse.rewriting import no_load, no_sweep, swap
 from rtdw_cli.warehouse.sweep import sweep_partition
 
@@ -23,7 +23,7 @@ def trim(spool: Warehouse) -> None:
     catalog = spool.catalog
     is_journal = catalog.entry(*KIND) == "journal"
     tables = all_tables(catalog).values()
-    journals = [each for each in tables if is_journal and not each.is_derived and each.name != REJECTS]
+    journals = [each for each in tables if is_journal and each.is_loaded]
     others = [each for each in tables if each not in journals]
     with no_sweep(spool):
         for table in journals:

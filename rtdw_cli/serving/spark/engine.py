@@ -93,7 +93,7 @@ class Engine:
 
     def seq_for(self, earliest: int) -> int:
         """The first `_seq`, from `earliest` on, at which the tables were as they are published."""
-        tables = filter(None, map(self._catalog.table, self._catalog.labels()))
+        tables = self._catalog.tables()
         if earliest > self.seq and any(is_published(each) and each.last_seq > self.seq for each in tables):
             raise Failure(
                 f"the tables are published at _seq {self.seq}, but the marts are due at {earliest}.",

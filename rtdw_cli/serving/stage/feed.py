@@ -18,7 +18,7 @@ from rtdw_cli.serving.stage.outbox import Outbox, file_name, manifest_name
 from rtdw_cli.serving.stage.settings import Settings
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.missing import no_table
-from rtdw_cli.warehouse.records import REJECTS, Table
+from rtdw_cli.warehouse.records import Table
 from rtdw_cli.warehouse.views import mentioned_in
 
 
@@ -61,8 +61,7 @@ class StagingFeed:
                 raise no_table(self.missing[0], labels.values())
             names = list(dict.fromkeys(filter(None, named.values())))
         else:
-            found = filter(None, map(catalog.table, labels))
-            return [table for table in found if not table.is_derived and table.name != REJECTS]
+            return [table for table in catalog.tables() if table.is_loaded]
         return list(filter(None, map(catalog.table, names)))
 
     @property

@@ -10,7 +10,7 @@ from rtdw_cli.serving.marts.definition import Definition
 from rtdw_cli.serving.marts.models.model import THE_REST, listed, unlisted
 from rtdw_cli.stream.shape import Reference, distinct_names
 from rtdw_cli.warehouse.missing import no_table
-from rtdw_cli.warehouse.records import REJECTS, Table
+from rtdw_cli.warehouse.records import Table
 from rtdw_cli.warehouse.snapshot import Snapshot
 
 VAULT = "vault"
@@ -46,7 +46,7 @@ class VaultPlan:
         loaded = {
             table.label.lower(): table
             for table in sorted(snapshot.tables.values(), key=lambda table: table.id)
-            if not table.is_derived and table.name != REJECTS
+            if table.is_loaded
         }
         if self._vault.sql.strip() == THE_REST:
             self.left_out += [
