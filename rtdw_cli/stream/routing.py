@@ -45,6 +45,7 @@ class Routed:
     bad: dict[int, str] = field(default_factory=dict)
     bad_controls: dict[int, str] = field(default_factory=dict)  # the _op of each control line among the bad
 
+    is_bare: bool = False  # no line was seen to have a _table or an _op
     cut_line: int | None = None  # the last, if it stops before its object does
 
     def pick(self, places: Indices) -> pa.StringArray:
@@ -69,7 +70,7 @@ def route(block: bytes, hopeful: bool = False) -> Routed:
     if not len(left):
         return routed
     if not block.startswith(b'{"_') and not _may_have_addresses(data[: offsets[1]] if hopeful else data):
-        routed.rows[None] = left
+        routed.rows[None], routed.is_bare = left, True
         return routed
     left, commit_lines = _by_prefix(routed, data, left)
     if len(left):

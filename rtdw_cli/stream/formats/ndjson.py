@@ -1,6 +1,7 @@
 """JSON: one object a line, which is the stream's own format, or a whole document."""
 
 import io
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, pairwise
@@ -33,12 +34,30 @@ class Ndjson(Decoder):
             if not block.text:
                 continue
             routed = route(block.text)
+            spelled = _prefixed if _is_regular(block.text, routed) else _spelled
             for event in reader.read([block.text], name, table, block.line):
                 if isinstance(event, Batch):
-                    event = replace(event, rows=[_spelled(rows, routed, block.line) for rows in event.rows])
+                    event = replace(event, rows=[spelled(rows, routed, block.line) for rows in event.rows])
                 if not isinstance(event, Pause):
                     yield event
             yield Pause()
+
+
+def _is_regular(block: bytes, routed: Routed) -> bool:
+    """Whether each line begins with a member and has its line end, and none has a `_table` or an `_op`."""
+    return (
+        routed.is_bare
+        and block.endswith(b"\n")
+        and not (b"\\" in block and re.search(rb"\\u00[5-7]", block))
+        and pc.all(pc.starts_with(routed.lines.view(pa.binary()), b'{"')).as_py()
+    )
+
+
+def _prefixed(rows: Rows, routed: Routed, first_line: int) -> SpelledRows:
+    """As `_spelled`, in one pass, for regular lines."""
+    start = b'{"_table":%s,"_op":"insert",' % msgspec.json.encode(rows.table)
+    lines = routed.pick(rows.lines - first_line).view(pa.binary())
+    return SpelledRows(**vars(rows), text=pc.binary_replace_slice(lines, 0, 1, start).view(pa.string()))
 
 
 def _spelled(rows: Rows, routed: Routed, first_line: int) -> SpelledRows:
