@@ -229,3 +229,22 @@ def test_old_strays_go_and_a_commit_that_comes_second_fails(rtdw, lake):
     with pytest.raises(CommitFailedError):
         slow.commit(record, [], [])
     assert_level(rtdw, lake, "t")
+
+
+def test_old_files_outlast_their_replacement_and_a_torn_commit_is_made_again(rtdw, lake):
+    rtdw.load([schema("t", ["id"], id="integer", n="integer"), row("t", id=1, n=1)])
+    rtdw.run("sweep", "--publish", lake)
+    for path in lake.glob("t/*.parquet"):
+        os.utime(path, (0, 0))
+    before = (lake / "_rtdw.json").read_bytes()
+    rtdw.load([row("t", id=1, n=2)])
+    rtdw.run("sweep", "--publish", lake)
+    rtdw.run("sweep", "--publish", lake)
+    assert by_datafusion(lake / "t", 0) == [{"id": 1, "n": 1}]
+
+    (lake / "_rtdw.json").write_bytes(before)  # as a power cut may leave them
+    (lake / "t/_delta_log" / f"{1:020}.json").write_bytes(bytes(100))
+    DeltaTable(lake / "history/t").create_checkpoint()
+    (lake / "history/t/_delta_log" / f"{1:020}.checkpoint.parquet").write_bytes(b"")
+    rtdw.run("sweep", "--publish", lake)
+    assert_level(rtdw, lake, "t")

@@ -11,9 +11,10 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from rtdw_cli.sql.connection import Connection
+from rtdw_cli.sql.connection import Connection, run_with_room
 from rtdw_cli.sql.quoting import identifier, literal, read_parquet, union
 from rtdw_cli.stream import types
+from rtdw_cli.warehouse.conversions import converted
 from rtdw_cli.warehouse.ranges import Key, Ranges, below
 from rtdw_cli.warehouse.records import BASE, CLOSED, DELTA, REALTIME, Segment, Table, read_layout
 
@@ -26,43 +27,6 @@ _LISTED_KEYS = 64
 _SHORT_LOG = 20_000
 
 
-def converted(value: str, held: str, wanted: str, via: str | None = None) -> str:
-    """A value that was stored before its column's type changed."""
-    if held == wanted:
-        return value
-    if wanted == types.TEXT:
-        # Values that were equal must stay so, though one file has 1 and a later one 1.00.
-        there = converted(value, held, via or held)
-        if not via or types.widens(held, via):
-            return _as_text(there, via or held)
-        # This file may have come after the column became text, with values that never were of that type.
-        survives = f"TRY({converted(there, via, held)}) = {value}"
-        return f"CASE WHEN {survives} THEN {_as_text(there, via)} ELSE {_as_text(value, held)} END"
-    if "blob" in (held, wanted):
-        text = converted(value, held, types.TEXT)
-        return f"from_base64({text})" if wanted == "blob" else converted(text, types.TEXT, wanted)
-    if wanted == "timestamptz" and held in types.MOMENTS:
-        return f"timezone('UTC', CAST({value} AS TIMESTAMP))"
-    if held == "timestamptz":
-        return converted(f"timezone('UTC', {value})", "timestamp", wanted)
-    return f"CAST({value if types.widens(held, wanted) else converted(value, held, types.TEXT)} AS {wanted})"
-
-
-def _as_text(value: str, type_: str) -> str:
-    """As the stream spells it, so that a key which is sent again still finds its row."""
-    text = f"CAST({value} AS VARCHAR)"
-    if type_ == "blob":
-        return f"to_base64({value})"
-    if type_ in types.FLOATS:
-        return f"regexp_replace({text}, '[.]0$', '')"
-    if type_ == "timestamp":
-        return f"regexp_replace({text}, ' ([0-9])', 'T\\1')"
-    if type_ == "timestamptz":
-        in_utc = _as_text(f"timezone('UTC', {value})", "timestamp")
-        return f"({in_utc} || if(isfinite({value}), 'Z', ''))"
-    return text
-
-
 @dataclass(frozen=True)
 class Era:
     connection: Connection
@@ -70,6 +34,7 @@ class Era:
     number: int
     files: Sequence[File]
     where: str = "true"  # a condition on the key alone
+    saved_ends: Path | None = None  # see `with_ends_saved`
 
     @classmethod
     def all(cls, connection: Connection, table: Table, files: Sequence[File]) -> list[Self]:
@@ -116,6 +81,13 @@ class Era:
             found = self._fetch(f"SELECT DISTINCT {first}::VARCHAR FROM {rows}")
             where += f" AND {first} IN ({', '.join(f'{literal(text)}::{held}' for (text,) in found)})"
         return replace(self, where=f"{self.where} AND {where}")
+
+    def with_ends_saved(self, path: Path) -> Self:
+        """The same era, for many questions: the ends that its log makes are worked out once, into a file."""
+        if self._has_no_ends(0):
+            return self
+        run_with_room(self.connection, f"COPY {self._ends(0)} TO {literal(str(path))} (FORMAT parquet)")
+        return replace(self, saved_ends=path)
 
     def scan(self, files: Sequence[File], kind: str, extra: str = "") -> str:
         """Files of a kind as one relation, in today's columns and types."""
@@ -301,6 +273,8 @@ class Era:
 
     def _ends(self, after: int) -> str:
         """For each version that the log ends, its key and `_ord`, and its `ENDS`."""
+        if self.saved_ends:
+            return f"(FROM {read_parquet([self.saved_ends])})"
         # A bag's update is a delete and an insert, and only such a delete has an even _ord.
         is_delete = "lead(_deleted) OVER next" + (" AND _end_ord % 2 = 1" if self.is_bag else "")
         return f"""(

@@ -5,8 +5,10 @@ How far each table has come is in its own log, so a run that was killed leaves n
 
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from deltalake.exceptions import CommitFailedError, DeltaError
@@ -30,7 +32,7 @@ from rtdw_cli.serving.publishing.rows import Rows
 from rtdw_cli.serving.publishing.store import Store, without_secrets
 from rtdw_cli.serving.publishing.table import LOG, Published, Record, digest
 from rtdw_cli.serving.publishing.updating import Update
-from rtdw_cli.sql.connection import connect
+from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
@@ -38,7 +40,7 @@ from rtdw_cli.warehouse.records import REJECTS, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
 
 _DECORATION = re.compile(r"\x1b\[\d+m|<\?xml.*?<Message>|</Message>.*", re.DOTALL)
-_MEMORY = "1GB"
+_MEMORY = "750MB"  # for each of two
 _ELSEWHERE = "Nothing was published. Choose another folder or prefix, or move that away."
 
 
@@ -102,14 +104,10 @@ class Destination:
             self._move_cursor(0)  # from its first file on, the catalog must know of this copy
         versions: dict[tuple[str, bool], Version] = {}
         floors, written = {}, 0
-        with connect(self._warehouse.scratch / "spill", _MEMORY) as connection:
-            for done, ((name, is_history), target) in enumerate(targets.items()):
-                report(target.folder, done, len(targets))
-                rows = Rows(connection, snapshot, name, is_history)
-                update = Update(self._catalog, rows, target, self._warehouse.scratch)
-                record = update.run(snapshot.seq, self._level_at(before, target))
-                versions[name, is_history] = _version(rows, target, record)
-                floors[target], written = record.floor, written + update.rows_written
+        for update, record in self._updates(snapshot, tables, targets, before, report):
+            rows, target = update.rows, update.published
+            versions[rows.table.name, rows.is_history] = _version(rows, target, record)
+            floors[target], written = record.floor, written + update.rows_written
         entries = {
             each.label: Entry(versions[each.name, False], versions[each.name, True], lineage_of(each))
             for each in tables
@@ -124,6 +122,38 @@ class Destination:
         self._retire({target.folder for target in floors}, manifest, keep_hours)
         self._move_cursor(snapshot.seq)
         return Outcome(snapshot.seq, len(tables), written)
+
+    def _updates(
+        self,
+        snapshot: Snapshot,
+        tables: list[Table],
+        targets: dict[tuple[str, bool], Published],
+        before: Manifest | None,
+        report: Report,
+    ) -> Iterator[tuple[Update, Record]]:
+        """A table's present and history go side by side, since a few small files use only one core."""
+        scratch = self._warehouse.scratch
+
+        def prepare(connection: Connection, name: str, is_history: bool) -> Update:
+            rows, target = Rows(connection, snapshot, name, is_history), targets[name, is_history]
+            return Update(self._catalog, rows, target, snapshot.seq, self._level_at(before, target), scratch)
+
+        with (
+            connect(scratch / "spill", _MEMORY) as for_present,
+            connect(scratch / "history-spill", _MEMORY) as for_history,
+            TemporaryDirectory(dir=scratch) as ends,
+            ThreadPoolExecutor(1) as helper,
+        ):
+            for done, table in enumerate(tables):
+                report(table.label, done, len(tables))
+                present, history = (
+                    prepare(for_present, table.name, False),
+                    prepare(for_history, table.name, True),
+                )
+                if history.is_behind:
+                    history.rows.share_ends(present.rows, Path(ends))
+                later = helper.submit(history.run)
+                yield from [(present, present.run()), (history, later.result())]
 
     def _manifest(self) -> Manifest | None:
         address = self._store.address

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -49,6 +50,11 @@ class Rows:
         self._eras = Era.all(connection, self.table, snapshot.files(name))
         self.most_rows = min(rows_in(era, _FILE_BYTES) for era in self._eras)
 
+    def share_ends(self, other: "Rows", folder: Path) -> None:
+        """The present and the history both need to know which versions have ended, which is costly."""
+        self._eras = [era.with_ends_saved(folder / f"{self.table.id}-{era.number}") for era in self._eras]
+        other._eras = [replace(era, connection=other._connection) for era in self._eras]
+
     def ended_in(self, spans: Sequence[Span], after: int) -> set[Span]:
         """The spans that have a version which ended after a `_seq`."""
         if not spans or after >= self.table.last_seq:
@@ -56,9 +62,7 @@ class Rows:
         ended = union(
             f"SELECT _ord FROM {era.ended(after, self._seq, only_deleted_values=True)}" for era in self._eras
         )
-        kept = f"ended_{self.table.id}_{after}"  # the present and the history ask the same
-        self._fetch(f"CREATE TEMP TABLE IF NOT EXISTS {kept} AS FROM {ended}")
-        found = self._fetch(f"SELECT DISTINCT {_slot(spans)} FROM {kept} WHERE _ord <= {spans[-1].high}")
+        found = self._fetch(f"SELECT DISTINCT {_slot(spans)} FROM {ended} WHERE _ord <= {spans[-1].high}")
         return {spans[slot] for (slot,) in found}
 
     def thinned(self, spans: Sequence[Span]) -> set[Span]:
@@ -83,7 +87,7 @@ class Rows:
         # Version 1 has only the encodings that every reader knows.
         options = (
             f"FORMAT parquet, PARQUET_VERSION v1, COMPRESSION snappy, RETURN_STATS,"
-            f" PARTITION_BY ({slot}), WRITE_PARTITION_COLUMNS false,"
+            f" PARTITION_BY ({slot}), WRITE_PARTITION_COLUMNS false, WRITE_BLOOM_FILTER false,"
             f" ROW_GROUP_SIZE {min(row_group_rows(era, BASE) for era in self._eras)}"
         )
         for start in range(0, len(spans), _FILES_AT_ONCE):

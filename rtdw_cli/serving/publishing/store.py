@@ -34,10 +34,13 @@ class Store(Protocol):
         """Readers see the old contents or the new."""
 
     def take(self, file: Path, name: str) -> None:
-        """Move a local file in, under a name that nobody reads yet."""
+        """Move a local file in, under a name that nobody reads yet. Its folder is yet to `sync`."""
 
     def sync(self, name: str) -> None:
-        """Make a file that deltalake wrote survive a power cut."""
+        """Make a file or a folder, and the way to it, survive a power cut."""
+
+    def is_torn(self, name: str) -> bool:
+        """Whether a file that deltalake wrote has lost its end, to a power cut that came before `sync`."""
 
     def remove(self, name: str) -> None:
         """A file, or a folder if it is empty."""
@@ -88,11 +91,16 @@ class Folder:
     def take(self, file: Path, name: str) -> None:
         fault_point("write", self._root / name)
         shutil.move(file, self._place(name))
-        self.sync(name)
+        durable.sync(self._root / name)
 
     def sync(self, name: str) -> None:
         for part in (Path(name), *Path(name).parents):
             durable.sync(self._root / part)
+
+    def is_torn(self, name: str) -> bool:
+        with (self._root / name).open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+            return file.read(1) in (b"", b"\0")
 
     def remove(self, name: str) -> None:
         path = self._root / name
@@ -132,6 +140,9 @@ class Bucket:
 
     def sync(self, name: str) -> None:
         """S3 has stored whatever it has acknowledged."""
+
+    def is_torn(self, name: str) -> bool:
+        return False
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):

@@ -19,6 +19,8 @@ from rtdw_cli.serving.publishing.store import Store
 
 LOG = "_delta_log"
 _FILE = re.compile(r"rtdw-(\d+)-(\d+)-(\d+)-[0-9a-f]{16}\.parquet")  # its span, and a random mark
+_ENTRY = re.compile(r"\d{20}\.json")
+_POINTER = "_last_checkpoint"
 _SETTINGS = {"delta.checkpointInterval": "10", "delta.logRetentionDuration": "interval 7 days"}
 _COMMITS_SEARCHED = 100
 
@@ -44,6 +46,8 @@ class Published:
         self._application = f"rtdw-{warehouse_id}"
         self._listed = store.names(folder)
         self._delta: DeltaTable | None = None
+        if LOG in self._listed and self._has_only_our_names:
+            self._drop_torn_commit()
         if LOG in self._listed and DeltaTable.is_deltatable(store.uri(folder)):
             self._delta = DeltaTable(store.uri(folder))
 
@@ -54,7 +58,7 @@ class Published:
     @property
     def is_free(self) -> bool:
         """Whether the folder has nothing but what a first run, killed, may have left."""
-        return self._delta is None and all(name == LOG or _FILE.fullmatch(name) for name in self._listed)
+        return self._delta is None and self._has_only_our_names
 
     @property
     def version(self) -> int:
@@ -98,6 +102,8 @@ class Published:
 
     def commit(self, record: Record, added: list[AddAction], removed: Collection[str] | None) -> None:
         """With `removed` None, the new files and fields replace all. It fails if another came first."""
+        if added:
+            self._store.sync(self.folder)
         kept = [] if removed is None else set(self.files).difference(removed)
         record = record._replace(files=digest([*kept, *(each.path for each in added)]))
         properties = CommitProperties(
@@ -133,7 +139,7 @@ class Published:
         if not self._delta or log[0] >= f"{floor:020}":
             return
         self._delta.create_checkpoint()
-        self._store.sync(f"{self.folder}/{LOG}/{self.version:020}.checkpoint.parquet")
+        self._sync()
         self.vacuum(0)
         for name in reversed(log):
             if name < f"{self.version:020}":
@@ -147,6 +153,24 @@ class Published:
                 self._store.remove(f"{self.folder}/{LOG}/{name}")
             self._store.remove(f"{self.folder}/{LOG}")
             self._store.remove(self.folder)
+
+    @property
+    def _has_only_our_names(self) -> bool:
+        return all(name == LOG or _FILE.fullmatch(name) for name in self._listed)
+
+    def _newest_of_log(self) -> list[str]:
+        """The pointer to a checkpoint, then the latest version's checkpoint and entry, if they exist."""
+        names = self._store.names(f"{self.folder}/{LOG}")
+        latest = max((name[:20] for name in names if _ENTRY.fullmatch(name)), default="")
+        wanted = (_POINTER, f"{latest}.checkpoint.parquet", f"{latest}.json")
+        return [f"{self.folder}/{LOG}/{name}" for name in wanted if name in names]
+
+    def _drop_torn_commit(self) -> None:
+        """deltalake names its files before they are synced. No manifest lists a version until they are."""
+        newest = self._newest_of_log()
+        torn = [place for place, name in enumerate(newest) if self._store.is_torn(name)]
+        for name in newest[: torn[-1] + 1] if torn else ():  # each rests on those after it
+            self._store.remove(name)
 
     def _prepare(self, delta: DeltaTable, schema: Schema, adding: bool) -> None:
         """Make the changes that deltalake won't make in the same commit as the files."""
@@ -165,7 +189,8 @@ class Published:
         return [(field["name"], field["type"]) for field in fields]
 
     def _sync(self) -> None:
-        self._store.sync(f"{self.folder}/{LOG}/{self.version:020}.json")
+        for name in reversed(self._newest_of_log()):
+            self._store.sync(name)
 
 
 def _pairs(fields: Iterable[Field]) -> list[tuple[str, str]]:
