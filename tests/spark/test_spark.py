@@ -36,16 +36,25 @@ def test_queries_and_marts_equal_the_embedded_engines(rtdw, spark):
     rtdw.shell(
         'rtdw-capture "sqlite://$PWD/shop.db" --install-triggers | rtdw-load && rtdw-sweep --publish lake'
     )
-    demo = re.findall(r'"rtdw-mart add (\w+ \'.*?\')', (ROOT / "sample_data" / "demo.sh").read_text())
+    script = (ROOT / "sample_data" / "demo.sh").read_text()
+    demo = re.findall(r'"rtdw-mart add (\w+ \'.*?\')', script)
     marts = dict(map(shlex.split, demo))
     assert len(marts) >= 2
     marts["share"] = "select city, sales / sum(sales) over () as share from mart.by_city"
+    marts["by_past_city"] = (
+        "select c.city, sum(total) as sales from mart.ordered join mart.customer c using (customer_key)"
+        " group by 1"
+    )
     definitions = "".join(f"-- name: {name}\n{sql};\n" for name, sql in marts.items())
+    models = re.findall(r"'(rtdw-mart (?:dimension|facts|states) .*?)'", script)
+    rtdw.shell(" && ".join([*models, "rtdw-sweep --publish lake"]))
     shutil.copytree(rtdw.warehouse, rtdw.folder / "embedded")
     rtdw.run("mart", "add", "-q", "-", "-w", "embedded", stdin=definitions)
     rtdw.load([{"_table": "unswept", "n": 1}])
     rtdw.run("mart", "add", "-q", "-", "--engine", spark, stdin=definitions)
-    contents = "".join(f"describe mart.{name}; from mart.{name} order by all;" for name in marts)
+    names = [*marts, *(line.split()[2] for line in models)]
+    rtdw.run("mart", "run", names[-1], "--rebuild", "--engine", spark)
+    contents = "".join(f"describe mart.{name}; from mart.{name} order by all;" for name in names)
     assert rtdw.query(contents) == rtdw.query(contents, "-w", "embedded")
 
     for file in (rtdw.folder / "lake" / "orders").glob("*.parquet"):

@@ -10,7 +10,7 @@ from sqlglot.errors import SqlglotError
 from sqlglot.optimizer.qualify import qualify
 from sqlglot.optimizer.scope import traverse_scope
 
-from rtdw_cli.errors import Failure
+from rtdw_cli.errors import UsageError
 from rtdw_cli.serving.publishing.manifest import HISTORY, Column, Manifest
 from rtdw_cli.serving.spark.oracle import Oracle, type_name
 from rtdw_cli.serving.spark.queries import Queries, Relation, Scope
@@ -63,7 +63,7 @@ def _resolve_tables(tree: exp.Expr, known: Collection[str]) -> dict[str, str]:
             if not isinstance(table.this, exp.Identifier):
                 raise Untranslatable(table)
             if name not in known:
-                raise Failure(
+                raise UsageError(
                     f"{name} is not published, so Spark can't read it.",
                     "rtdw-sweep --publish sends loaded tables and their history, not aggregates or marts.",
                 )
