@@ -21,7 +21,6 @@ from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.feed import Change, Feed
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.records import REJECTS
 
 Output = Callable[[Iterator[Event]], Iterator[Event]]  # gives each event back once it is written to stdout
 
@@ -105,7 +104,7 @@ def _tell_of_horizons(catalog: Catalog, feed: Feed, request: Request, warn: Call
     """For a reader who starts at the beginning of a log that has lost its beginning."""
     for name, label in catalog.labels().items():
         table = catalog.table(name) if feed.wants(name, label) else None
-        if table and table.horizon and (request.tables or not (table.is_derived or name == REJECTS)):
+        if table and table.horizon and (request.tables or table.is_loaded):
             if request.after is not None:
                 past.check_horizon(table, request.after, f"The earliest: --from {table.horizon + 1}")
             if request.last is None:

@@ -36,7 +36,7 @@ from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.records import REJECTS, Table
+from rtdw_cli.warehouse.records import Table
 from rtdw_cli.warehouse.snapshot import Snapshot
 
 _DECORATION = re.compile(r"\x1b\[\d+m|<\?xml.*?<Message>|</Message>.*", re.DOTALL)
@@ -51,7 +51,7 @@ class Outcome(NamedTuple):
 
 
 def is_published(table: Table) -> bool:
-    return not table.is_derived and table.name != REJECTS and bool(table.live_columns)
+    return table.is_loaded and bool(table.live_columns)
 
 
 @contextmanager
