@@ -1,6 +1,7 @@
 """The whole toolkit on one PostgreSQL database, and what must be true of it."""
 
 import sqlite3
+from collections import Counter
 from contextlib import closing
 
 import duckdb
@@ -47,7 +48,8 @@ _INVARIANTS = {
 class Chain:
     def __init__(self, rtdw, server, seed, rate):
         self.rtdw, self.source, self.reports = rtdw, server.database(), server.database()
-        self.batch_system, self.readings = BatchSystem(rtdw.folder / "outbox"), 0
+        self.batch_system = BatchSystem(rtdw.folder / "outbox")
+        self.done = Counter(readings=0, sweeps=0, marts=0, cycles=0)
         self.temporary = rtdw.folder / "tmp"
         rtdw.env["TMPDIR"] = str(self.temporary)
         checks = ", ".join(f"{sql} as {name}" for name, sql in _INVARIANTS.items())
@@ -71,8 +73,14 @@ class Chain:
         )
         self.victims = [
             *(Job(rtdw, name, line) for name, line in self._followers.items()),
-            Job(rtdw, "sweep", "rtdw-sweep", pause=3),
-            Job(rtdw, "mart", "rtdw-mart run --latest", pause=3),
+            Job(rtdw, "sweep", "rtdw-sweep", pause=3, on_output=lambda _: self.done.update(["sweeps"])),
+            Job(
+                rtdw,
+                "mart",
+                "rtdw-mart run --latest",
+                pause=3,
+                on_output=lambda _: self.done.update(["marts"]),
+            ),
             Job(rtdw, "reader", self._reader, pause=2, on_output=self._check_reading),
         ]
         self.spared = Job(rtdw, "copy", self._copier)  # never killed, so that a leak has time to show
@@ -91,6 +99,7 @@ class Chain:
 
     def check_consumers(self):
         self.batch_system.take()
+        self.done["cycles"] = self.batch_system.cycles
         assert self._from_sqlite("select count(*), sum(balance) from balances") == [(shop.ACCOUNTS, 0)]
 
     def check_at_rest(self):
@@ -132,7 +141,7 @@ class Chain:
 
     def _check_reading(self, output):
         assert parse(output) == [dict.fromkeys(_INVARIANTS, 0)], output
-        self.readings += 1
+        self.done["readings"] += 1
 
     def _from_sqlite(self, sql):
         with closing(sqlite3.connect(self.rtdw.folder / "reports.sqlite", timeout=60)) as db:

@@ -39,9 +39,7 @@ def soak(rtdw, knobs, say=print):
         run = _Run(chain, server, knobs, say)
         try:
             run.kill_at_random()
-            assert min(chain.readings, chain.batch_system.cycles) >= knobs.kills // 100, (
-                "too little got through"
-            )
+            assert min(chain.done.values()) >= knobs.kills // 100, f"too little got through: {chain.done}"
             for job in (chain.traffic, *chain.victims):
                 job.stop()
             chain.check_at_rest()
@@ -79,9 +77,8 @@ class _Run:
                 self._say(f"{time.strftime('%X')} {self.summary()}")
 
     def summary(self):
-        chain = self._chain
-        staged = f"{chain.batch_system.journal.total()} transactions in {chain.batch_system.cycles} cycles"
-        return f"{self.kills.total()} kills, {chain.readings} readings, {staged}"
+        counts = {"kills": self.kills.total(), "transactions": self._chain.batch_system.journal.total()}
+        return ", ".join(f"{count} {what}" for what, count in (counts | self._chain.done).items())
 
     def assert_flat(self):
         """The last quarter of the run against the second, by which all has warmed up."""
