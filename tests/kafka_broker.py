@@ -1,26 +1,13 @@
 """librdkafka's mock broker, or the real one at $RTDW_TEST_KAFKA, which must create topics on demand."""
 
+import ctypes
 import os
-import shlex
-import subprocess
-import sys
 import uuid
 
-from confluent_kafka import Consumer, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaError, Producer, TopicPartition, cimpl
 
-_MOCK = """
-from confluent_kafka import Producer
-producer = Producer({"test.mock.num.brokers": 1, "log_level": 0})
-print(*producer.list_topics().brokers.values(), flush=True)
-input()
-"""
-
-
-def start_mock(rtdw):
-    """A mock broker in a process of its own, which a test can pause."""
-    line = shlex.join(["exec", sys.executable, "-c", _MOCK])
-    process = rtdw.start(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    return process, Broker(process.stdout.readline().partition("/")[0])
+REQUESTS = {"Produce": 0, "Fetch": 1, "ListOffsets": 2, "FindCoordinator": 10, "JoinGroup": 11}
+REQUESTS |= {"InitProducerId": 22, "AddPartitionsToTxn": 24, "EndTxn": 26}
 
 
 class Broker:
@@ -49,6 +36,12 @@ class Broker:
             self._producer.produce(topic, value, key, partition)
         assert self._producer.flush(30) == 0
 
+    def spread(self, topic, values):
+        """One to each partition."""
+        for partition, value in enumerate(values):
+            self._producer.produce(topic, value, None, partition)
+        assert self._producer.flush(30) == 0
+
     def messages(self, topic, partition=0):
         settings = {"bootstrap.servers": self.servers, "group.id": "test", "enable.partition.eof": True}
         consumer = Consumer(settings | {"log_level": 0, "fetch.wait.max.ms": 10, "enable.auto.commit": False})
@@ -58,3 +51,37 @@ class Broker:
             values.append(message.value())
         consumer.close()
         return values
+
+
+class FaultyBroker(Broker):
+    """A mock that can be told to fail, by librdkafka's own test interface, which Python's client lacks."""
+
+    def __init__(self):
+        self._library = library = ctypes.CDLL(cimpl.__file__)
+        library.rd_kafka_conf_new.restype = ctypes.c_void_p
+        library.rd_kafka_new.restype = library.rd_kafka_mock_cluster_new.restype = ctypes.c_void_p
+        library.rd_kafka_mock_cluster_bootstraps.restype = ctypes.c_char_p
+        settings, no_text = ctypes.c_void_p(library.rd_kafka_conf_new()), (None, ctypes.c_size_t(0))
+        library.rd_kafka_conf_set(settings, b"log_level", b"0", *no_text)
+        self._owner = ctypes.c_void_p(library.rd_kafka_new(0, settings, *no_text))
+        self._cluster = ctypes.c_void_p(library.rd_kafka_mock_cluster_new(self._owner, 1))
+        super().__init__(self._mock("cluster_bootstraps").decode())
+
+    def close(self):
+        self._mock("cluster_destroy")
+        self._library.rd_kafka_destroy(self._owner)
+
+    def create(self, topic, partitions):
+        self._mock("topic_create", topic.encode(), partitions, 1)
+
+    def fail(self, request, *errors):
+        """The next requests of this kind get these errors, and no earlier ones are left."""
+        codes = (ctypes.c_int * len(errors))(*(getattr(KafkaError, name) for name in errors))
+        self._mock("clear_request_errors", REQUESTS[request])
+        self._mock("push_request_errors_array", REQUESTS[request], ctypes.c_size_t(len(errors)), codes)
+
+    def set_up(self, is_up):
+        self._mock("broker_set_up" if is_up else "broker_set_down", 1)
+
+    def _mock(self, function, *arguments):
+        return getattr(self._library, f"rd_kafka_mock_{function}")(self._cluster, *arguments)

@@ -2,17 +2,13 @@
 
 import json
 import random
-import signal
 import socket
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
-from rtdw_cli.sources.kafka.cluster import Cluster
-from rtdw_cli.sources.kafka.publisher import Publisher
-from tests.kafka_broker import Broker, start_mock
+from tests.kafka_broker import Broker
 from tests.toolkit import eventually
 
 
@@ -275,47 +271,3 @@ def test_a_resync_waits_for_a_session_that_it_can_trust(rtdw):
     new.send("feed", session("1", 2, 3))
     rtdw.shell(line("--resync"))
     assert rtdw.rows("select n, count(*) from t group by n order by n") == [(1, 2), (2, 2), (3, 2)]
-
-
-def test_both_sides_outlast_a_broker_that_goes_away(rtdw):
-    process, broker = start_mock(rtdw)
-    url = broker.url(broker.new_topic())
-    (rtdw.folder / "out.toml").write_text(f'[feed]\nkafka = "{url}"\ntimeout = "2s"\n')
-    rtdw.load([{"_table": "t", "n": 1}])
-    rtdw.load([], "-w", "copy")
-    rtdw.start("rtdw-dispatch out.toml -f 2> sender")
-    rtdw.start(f"rtdw-capture {url} -f -w copy 2> reader | tee stream | rtdw-load -w copy")
-
-    def text(name):
-        return (rtdw.folder / name).read_text() if (rtdw.folder / name).exists() else ""
-
-    eventually(lambda: '"n":1' in text("stream"))
-    process.send_signal(signal.SIGSTOP)
-    rtdw.load([{"_table": "t", "n": 2}])
-    eventually(lambda: "waiting for it" in text("reader"))
-    at_warning = text("stream")
-    time.sleep(4.5)
-    assert text("stream") == at_warning, "no heartbeat says that all is well"
-    assert "kafka://" in text("sender")
-    process.send_signal(signal.SIGCONT)
-    eventually(lambda: '"n":2' in text("stream") and '"n":2' not in "".join(text("stream").splitlines()[-2:]))
-    assert rtdw.rows("from t order by n", "-w", "copy") == [(1,), (2,)]
-
-
-def test_a_row_that_is_too_large_stops_the_publisher_before_its_commit(rtdw, broker):
-    topic = broker.new_topic()
-    address = f"{broker.url(topic)}?message.max.bytes=1000&transactional.id="
-    (rtdw.folder / "out.toml").write_text(f'[feed]\nkafka = "{address}"\n')
-    rtdw.load([{"_table": "t", "text": "x" * size} for size in (1, 2000, 1)])
-    assert "max.message.bytes" in rtdw.run("dispatch", "out.toml", status=1).stderr
-    assert not any(b"commit" in message for message in broker.messages(topic))
-
-
-def test_a_publisher_that_is_replaced_leaves_no_client_behind(broker):
-    def names():
-        return [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
-
-    cluster, before = Cluster(broker.url(broker.new_topic())), names().count("rdk:main\n")
-    for _ in range(2):
-        Publisher(cluster, "again").abandon()
-    assert names().count("rdk:main\n") <= before

@@ -56,11 +56,14 @@ _PASSING = (
     *(KafkaError.UNKNOWN_PRODUCER_ID, KafkaError.INVALID_PRODUCER_ID_MAPPING),
     *(KafkaError.OUT_OF_ORDER_SEQUENCE_NUMBER, KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT),
 )
+_FENCED = "Another run has this transactional.id, or this one stalled. Run just one."
 _REMEDIES = {
     KafkaError._AUTHENTICATION: "Check security.protocol, sasl.mechanism, the user and the password.",
     KafkaError._SSL: "Check security.protocol and ssl.ca.location.",
-    KafkaError._FENCED: "Another run has this transactional.id, or this one stalled. Run just one.",
+    KafkaError._FENCED: _FENCED,
+    KafkaError.INVALID_PRODUCER_EPOCH: _FENCED,
     KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED: 'Set transactional.id to one that is allowed, or "".',
+    KafkaError.INVALID_RECORD: "See that the topic is not compacted, and has no schema to check.",
     KafkaError.GROUP_AUTHORIZATION_FAILED: "Set group.id to one that is allowed.",
     KafkaError.TOPIC_AUTHORIZATION_FAILED: "Have the cluster's operator give this user the topic.",
 }
@@ -123,7 +126,7 @@ class Cluster:
         except KafkaException as raised:
             error: KafkaError = raised.args[0]
             if error.code() in _UNANSWERED:
-                with suppress(KafkaException):
+                with suppress(KafkaException, SystemError):
                     client.poll(0)  # brings the cause to `error_cb`
                 error = self._trouble or error
             remedy = _REMEDIES.get(error.code())

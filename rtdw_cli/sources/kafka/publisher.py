@@ -13,7 +13,19 @@ from rtdw_cli.stream.events import Commit
 
 _COMMIT = b'{"_op":"commit",'
 _EFFECTS = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT, KafkaError._STATE, KafkaError._FATAL)
+# Or the messages after one that is refused, or times out, would be written with their commit line.
+_GAPLESS = {"enable.gapless.guarantee": True, "message.timeout.ms": 0}
 _FIRST_LOOK = 16  # messages from the end
+
+
+def _error_in(raised: BaseException) -> KafkaError:
+    """After a fatal error the client goes on calling back, and each call wraps it in a SystemError."""
+    while not isinstance(raised, KafkaException):
+        if raised.__cause__ is None:
+            raise raised
+        raised = raised.__cause__
+    error: KafkaError = raised.args[0]
+    return error
 
 
 class Publisher:
@@ -32,13 +44,11 @@ class Publisher:
         }
         fixed = {
             "enable.idempotence": True,
-            # Or the messages after one that is refused would be written, with their commit line.
-            "enable.gapless.guarantee": not self._is_transactional,
             "delivery.report.only.error": True,
             # Not a method: the collector can't see this reference, so the producer would never be freed.
             "on_delivery": lambda error, message: errors.append(error),
         }
-        self._producer = cluster.producer(usual, fixed)
+        self._producer = cluster.producer(usual, fixed | ({} if self._is_transactional else _GAPLESS))
         with cluster.explained(self._producer):
             cluster.partitions(self._producer, self._topic)
             if self._is_transactional:
@@ -55,8 +65,8 @@ class Publisher:
                     producer.produce(self._topic, message, None, 0)
                 if producer.flush(patience):
                     raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
-            except KafkaException as raised:
-                self._errors.append(raised.args[0])
+            except (KafkaException, SystemError) as raised:
+                self._errors.append(_error_in(raised))
             if self._errors:
                 self._raise_cause(max(map(len, messages)))
             if self._is_transactional:
@@ -100,7 +110,7 @@ class Publisher:
 
     def _raise_cause(self, longest: int) -> NoReturn:
         """Once one thing fails, the client drops the other messages and refuses more, without saying why."""
-        with suppress(KafkaException):
+        with suppress(KafkaException, SystemError):
             self._producer.poll(0)
         if any(error.code() == KafkaError.MSG_SIZE_TOO_LARGE for error in self._errors):
             raise Failure(
