@@ -77,7 +77,7 @@ def test_capture_needs_no_group_and_takes_hundreds_of_partitions(rtdw, broker):
     assert rtdw.value("select list(n order by n) from wide") == list(range(600))
     broker.fail("Fetch", "OFFSET_OUT_OF_RANGE")
     assert "--resync" in rtdw.shell(line, status=1).stderr
-    watch = rtdw.run("watch", "-f", "from wide", "--group", broker.url("wide"), status=1)
+    watch = rtdw.run("watch", "-f", "from wide", "--share", broker.url("wide"), status=1)
     assert "Set group.id" in watch.stderr
 
 
@@ -89,7 +89,7 @@ def test_followers_outlast_a_broker_that_goes_away(rtdw, broker):
     rtdw.start("rtdw-dispatch out.toml -f 2> sender")
     rtdw.start(f"rtdw-capture {url} -f -w copy 2> reader | tee stream | rtdw-load -w copy")
     group = f"{broker.url(broker.new_topic())}?session.timeout.ms=3000&heartbeat.interval.ms=200"
-    rtdw.start(f"rtdw-watch -f 'from t' --group '{group}' > results 2> watcher")
+    rtdw.start(f"rtdw-watch -f 'from t' --share '{group}' > results 2> watcher")
 
     def text(name):
         return (rtdw.folder / name).read_text() if (rtdw.folder / name).exists() else ""

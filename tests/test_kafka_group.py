@@ -24,7 +24,7 @@ def test_results_equal_one_processs_as_members_come_and_go(rtdw):
     def start(name):
         (rtdw.folder / name).touch()
         return rtdw.start(
-            f"rtdw-watch -f -q q.sql --group '{group}' 2> {name}.said | tee {name} | rtdw-load -w shared"
+            f"rtdw-watch -f -q q.sql --share '{group}' 2> {name}.said | tee {name} | rtdw-load -w shared"
         )
 
     def sent_by(name):

@@ -60,7 +60,7 @@ def watch(
         typer.Option(metavar="NAME", help="Send only what has changed since the last run with this name."),
     ] = None,
     drop: DropCursorOption = None,
-    group: Annotated[
+    share: Annotated[
         str | None,
         typer.Option(
             metavar="kafka://HOST/TOPIC", help="Share the queries with every other process that names this."
@@ -96,7 +96,7 @@ def watch(
       rtdw-watch -f 'select city, sum(total) from orders group by city'
       rtdw-watch -f "select count(*) from orders where ts > now() - interval '5 minutes'"
       rtdw-watch -f -q alerts.sql --cursor pager | jq -c 'select(._op == "insert")'
-      rtdw-watch -f -q alerts.sql --group kafka://broker:9092/alerts | rtdw-load -w results
+      rtdw-watch -f -q alerts.sql --share kafka://broker:9092/alerts | rtdw-load -w results
       tail -f clicks.ndjson | rtdw-watch --stdin 'select page, count(*) from clicks group by page'
     """
     if drop is not None:
@@ -114,8 +114,8 @@ def watch(
             if stdin
             else "--cursor needs a name."
         )
-    if group is not None and (stdin or cursor is not None or not follow):
-        raise UsageError("--group follows the warehouse, so it needs -f, and takes no --stdin or --cursor.")
+    if share is not None and (stdin or cursor is not None or not follow):
+        raise UsageError("--share follows the warehouse, so it needs -f, and takes no --stdin or --cursor.")
 
     gc.disable()
     from rtdw_cli.incremental.watch.queries import Queries
@@ -135,17 +135,17 @@ def watch(
             from rtdw_cli.commands.watch_text import TextSink
 
             return TextSink(tz)
-        return StreamSink(rows_only, holds_steps=group is not None)
+        return StreamSink(rows_only, holds_steps=share is not None)
 
     if stdin:
         hint_if_typing()
-    if group is None:
+    if share is None:
         run_watch(request, new_sink(), say)
         return
     from rtdw_cli.incremental.watch.federation import Share
 
-    with closing(Share(group, new_sink, say)) as share:
-        run_watch(replace(request, share=share), share, say)
+    with closing(Share(share, new_sink, say)) as own:
+        run_watch(replace(request, share=own), own, say)
 
 
 def _drop_cursor(folder: Path, name: str) -> None:
