@@ -10,37 +10,53 @@ import pyarrow as pa
 
 Chunks = Iterator[pa.RecordBatch]  # none is empty
 
+_NO_MORE = (2**62, 0)
+
 
 def turns(streams: Sequence[Chunks], keep_ties_together: bool = False) -> Iterator[dict[int, pa.RecordBatch]]:
     """Pieces of the streams, by their places in the list. All of one turn comes before all of the next.
 
     Of rows that tie, those of an earlier stream come first, however the streams are cut into chunks.
     """
-    heads = {index: head for index, stream in enumerate(streams) if (head := next(stream, None))}
-    sizes = {index: len(head) for index, head in heads.items()}
+    heads = {
+        index: _Head(stream, rows) for index, stream in enumerate(streams) if (rows := next(stream, None))
+    }
     while heads:
-        seq, ord_, first = min(
-            (head["_seq"][-1].as_py(), head["_ord"][-1].as_py(), index) for index, head in heads.items()
-        )
+        (seq, ord_), first = min((head.reach, index) for index, head in heads.items())
         turn = {}
-        for index, head in list(heads.items()):
-            seqs, ords = head["_seq"].to_numpy(), head["_ord"].to_numpy()
-            low, high = np.searchsorted(seqs, [seq, seq + 1])
-            takes_ties = keep_ties_together or index <= first
-            count = int(low + np.searchsorted(ords[low:high], ord_ + takes_ties))
-            if count:
-                turn[index] = head[:count]
-            rest = head[count:]
-            # A short rest would make the next turn short for all the others.
-            if len(rest) <= (sizes[index] // 2 if len(heads) > 2 else 0) and (
-                more := next(streams[index], None)
-            ):
-                rest, sizes[index] = _joined(rest, more), len(more)
-            if rest:
-                heads[index] = rest
-            else:
+        for index in [index for index, head in heads.items() if head.start <= (seq, ord_)]:
+            head, takes_ties = heads[index], keep_ties_together or index <= first
+            if rows := head.take(seq, ord_ + takes_ties, refills_early=len(heads) > 2):
+                turn[index] = rows
+            if not head.rows:
                 del heads[index]
         yield turn
+
+
+class _Head:
+    """What has been read of a stream. No row that is still to be read comes before its `reach`."""
+
+    def __init__(self, stream: Chunks, rows: pa.RecordBatch) -> None:
+        self._stream, self._size = stream, len(rows)
+        self.rows, self.start, self.reach = rows, _place(rows, 0), _place(rows, -1)
+
+    def take(self, seq: int, ord_: int, refills_early: bool) -> pa.RecordBatch:
+        """The rows before a place. A short rest is refilled, or it would make all others' next turn short."""
+        low, high = np.searchsorted(self.rows["_seq"].to_numpy(), [seq, seq + 1])
+        count = int(low + np.searchsorted(self.rows["_ord"].to_numpy()[low:high], ord_))
+        taken, self.rows = self.rows[:count], self.rows[count:]
+        if len(self.rows) <= (self._size // 2 if refills_early else 0):
+            if more := next(self._stream, None):
+                self.rows, self._size, self.reach = _joined(self.rows, more), len(more), _place(more, -1)
+            else:
+                self.reach = _NO_MORE
+        if self.rows:
+            self.start = _place(self.rows, 0)
+        return taken
+
+
+def _place(rows: pa.RecordBatch, index: int) -> tuple[int, int]:
+    return rows["_seq"][index].as_py(), rows["_ord"][index].as_py()
 
 
 def spooled(chunks: Chunks, scratch: Path) -> Chunks:
