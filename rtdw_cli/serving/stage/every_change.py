@@ -51,6 +51,9 @@ class EveryChange:
         listed = ", ".join(["_seq", "_ts", *self._aliases, "_ord"])
         selects = []
         for lane in self._lanes:
+            if not lane.has_old:
+                selects.append(f"SELECT 'insert' AS _op, {listed} FROM {lane.new}")
+                continue
             op = f"if(_ord IN (SELECT _ord FROM {lane.old}), 'update', 'insert')"
             selects += [
                 f"SELECT {op} AS _op, {listed} FROM {lane.new}",

@@ -10,6 +10,8 @@ from rtdw_cli.warehouse.views import typed
 def by_key(era: Era, columns: list[StoredColumn], after: int, upto: int) -> str:
     """A row for each key that the range leaves otherwise than it found it, stamped by its last change."""
     values = "".join(f", {typed(column)} AS {column.alias}" for column in columns)
+    if not era.may_have_ended(after):
+        return f"(SELECT 'insert' AS _op, _seq, _ts{values}, _ord FROM {era.began(after, upto)})"
     new, old = (
         [value for column in columns for value in _compared(column, typed(column, f"{row}.{column.alias}"))]
         for row in ("new", "old")
