@@ -1,6 +1,7 @@
 """Making files survive a power cut. Every fsync and rename of ours is here, behind a fault point."""
 
 import os
+import select
 import stat
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ def write(path: Path, data: bytes) -> None:
 
 def write_all(descriptor: int, data: bytes | bytearray | memoryview) -> None:
     left = memoryview(data)
-    fault_point("write", partly=lambda: os.write(descriptor, left[: len(left) // 2]))
+    fault_point("write", partly=lambda: _write_half(descriptor, left))
     while len(left):
         left = left[os.write(descriptor, left) :]
 
@@ -123,6 +124,12 @@ def _opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
         raise
     finally:
         os.close(descriptor)
+
+
+def _write_half(descriptor: int, data: memoryview) -> None:
+    """As a fault may. A small write to a pipe is never torn."""
+    if len(data) > select.PIPE_BUF or stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.write(descriptor, data[: len(data) // 2])
 
 
 def _call_linux(function: str, path: Path, *arguments: int | bytes) -> None:

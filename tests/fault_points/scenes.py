@@ -107,6 +107,7 @@ _TARGETS = "--to lake --to reports.sqlite --to reports.duckdb"
 
 SCENES = {
     "capture": Scene(None, _CAPTURE.format("")),
+    "hold": Scene(None, _CAPTURE.format(f" --max-rate {ROWS * 2 // 3}")),
     "load": Scene("rtdw-sweep", _CHANGE),
     "sweep": Scene(f"rtdw-sweep && {_CHANGE}", "rtdw-sweep"),
     "agg": Scene(f"rtdw-agg add sales {_SALES} && {_CHANGE}", "rtdw-agg run"),
