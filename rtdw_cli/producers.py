@@ -3,6 +3,7 @@
 Only Linux tells, and only of commands that were still running when we began.
 """
 
+import ctypes
 import fcntl
 import os
 import signal
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _PATIENCE_SECONDS = 1  # a command closes its output a moment before it ends
+_PIDFD_OPEN = 434  # the system call, since conda's Pythons lack os.pidfd_open
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 _PIDFD_INFO = struct.Struct("=Q52xi")  # which fields are wanted or filled, and the wait status
 
@@ -50,7 +52,8 @@ def producers_of(paths: Iterable[str]) -> list[Producer]:
             pipes.append(_pipe(f"/proc/{pid}/fd/0"))
             with suppress(OSError):
                 name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
-                found.append(Producer(name, pid, os.pidfd_open(pid)))
+                if (handle := ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0)) >= 0:
+                    found.append(Producer(name, pid, handle))
     return found
 
 
