@@ -11,6 +11,7 @@ import signal
 import subprocess
 import time
 from email.utils import formatdate
+from http import HTTPStatus
 
 import pytest
 
@@ -185,7 +186,7 @@ def test_webhooks_are_signed_retried_and_replayed_and_keep_their_secrets(rtdw):
         moved = "HTTP 307 Temporary Redirect, and redirects are not followed"
         assert letters == [
             *[("moved", id_, moved) for id_ in (1, 2)],
-            ("picky", 1, "HTTP 422 Unprocessable Entity"),
+            ("picky", 1, f"HTTP 422 {HTTPStatus(422).phrase}"),
             *[("slow", id_, "no answer in 0.2 s") for id_ in (1, 2)],
         ]
         stored = b"".join(path.read_bytes() for path in rtdw.warehouse.rglob("*") if path.is_file())
