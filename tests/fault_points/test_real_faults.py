@@ -10,8 +10,11 @@ from tests.fault_points.test_tripping import IS_THOROUGH
 from tests.fault_points.trial import Trial
 from tests.toolkit import require
 
-# fdatasync is SQLite's. Of the writes only one fails, since the message has to be written too.
-INJECTIONS = ("fsync:error=EIO", "fdatasync:error=EIO", "pwrite64:error=EIO", "write:error=EIO:when=1")
+# fdatasync is SQLite's. Of each thread's writes only one fails, since the message has to be written too.
+INJECTIONS = (
+    *(f"{call}:error=EIO" for call in ("fsync", "fdatasync", "pwrite64")),
+    *(f"write:error=EIO:when={nth}" for nth in (1, 2, 3)),
+)
 
 
 @pytest.mark.skipif(not IS_THOROUGH, reason="slow: make soak runs it")
