@@ -121,6 +121,8 @@ class Shop:
             old = {key[0]: old[key[0]]}
         elif op != "insert" and old in rows:
             rows.remove(old)
+        else:  # a database never changes a row that its bag lacks
+            op = line["_op"] = "insert"
         if op == "delete":
             return line | old
         rows.append(row)
