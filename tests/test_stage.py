@@ -303,8 +303,11 @@ def test_a_dropped_column_and_a_new_key(rtdw, out):
     assert only_file(rtdw.folder / "changes") == first
 
 
-def test_every_type_is_spelled_alike_in_each_mode_and_by_rtdw_query(rtdw):
+@pytest.mark.parametrize("length", [1, 50_000])  # large rows are sorted on disk
+def test_every_type_is_spelled_alike_in_each_mode_and_by_rtdw_query(rtdw, length):
     values = {
+        "varchar": "x" * length,
+        "boolean": True,
         "uuid": "123e4567-e89b-12d3-a456-426614174000",
         "blob": "AAEC",
         "json": '{"a": 1.10}',

@@ -19,6 +19,7 @@ from rtdw_cli.warehouse.writing import rows_in
 _SAMPLED_FILES = 3
 _ASCENDING = "'ASC NULLS LAST'"
 _KEY_BYTES = 256
+_LARGE_ROW_BYTES, _LONG_VALUE_BYTES = 16 << 10, 256
 MEMORY = "128MB"
 
 
@@ -54,6 +55,7 @@ class Budget:
         key = f"create_sort_key({', '.join(f'{name}, {_ASCENDING}' for name in order)})"
         # A whole row may be the key, so only its start is kept, and a hash to settle ties.
         keyed = f"SELECT {fields}, {key}[:{_KEY_BYTES}] || unhex(md5({key})) FROM {relation}"
+        self.expect_large_rows()
         while True:
             try:
                 chunks = iter(self._connection.sql(keyed).to_arrow_reader(size))
@@ -72,6 +74,11 @@ class Budget:
     def clear(self) -> None:
         for folder in self.scratch.iterdir():
             shutil.rmtree(folder)
+
+
+def has_large_rows(era: Era, width: int) -> bool:
+    """Whether its values are so long that the 2,048 rows which DuckDB sorts at a time would not fit."""
+    return width > _LARGE_ROW_BYTES + _LONG_VALUE_BYTES * len(era.table.columns)
 
 
 def row_bytes(era: Era) -> int:

@@ -24,7 +24,7 @@ from rtdw_cli.stream.arrays import INSTANT, Indices, arrow_type
 from rtdw_cli.stream.blocks import block_bytes
 from rtdw_cli.stream.events import DELETE, INSERT, UPDATE, Rows
 from rtdw_cli.stream.shape import Shape
-from rtdw_cli.warehouse.budget import Budget, row_bytes
+from rtdw_cli.warehouse.budget import Budget, has_large_rows, row_bytes
 from rtdw_cli.warehouse.conditions import Condition
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.records import DELTA, REALTIME, Frozen, StoredColumn
@@ -36,7 +36,6 @@ _CHUNK_BYTES = 2 << 20
 _WAITING_BYTES = 3 << 20  # for the current chunks of all lanes together, if they have few columns
 _SLICE_BYTES = 128 << 20  # of unmerged changes, whose old rows are found in one go
 _CHEAP_TO_SORT = 6 << 20  # bytes
-_LARGE_ROW_BYTES, _LONG_VALUE_BYTES = 16 << 10, 256
 
 
 def columns_of(era: Era) -> list[StoredColumn]:
@@ -178,7 +177,7 @@ class Lane:
         schema = pa.schema([*stamps, *((column.alias, arrow_type(column.type)) for column in columns)])
         fields, stored = f"_seq, _ord, _ts{values}", f"{relation} AS stored"
         order = [f"stored.{name}" for name in order]
-        if is_large := _is_large(self.era, self.width):
+        if is_large := has_large_rows(self.era, self.width):
             self.budget.expect_large_rows()
         if order and is_large:
             reader, waits = self.budget.read_large(fields, stored, order, size), False  # it is on disk
@@ -189,15 +188,10 @@ class Lane:
         return spooled(chunks, self.budget.scratch) if waits else chunks
 
 
-def _is_large(era: Era, width: int) -> bool:
-    """Whether its rows have values so long that the 2,048 which DuckDB sorts at a time would not fit."""
-    return width > _LARGE_ROW_BYTES + _LONG_VALUE_BYTES * len(era.table.columns)
-
-
 def _in_slices(era: Era, after: int, relation: Callable[[Era], str], budget: Budget, width: int) -> str:
     """A relation that joins unmerged changes by key; if they are many, for a share of the keys at a time."""
     unmerged = width * sum(segment.rows for segment, _ in era.of_kind(DELTA, REALTIME, after=after))
-    if unmerged < _CHUNK_BYTES or _is_large(era, width):  # large rows are few, and so are their keys
+    if unmerged < _CHUNK_BYTES or has_large_rows(era, width):  # those are few, and so are their keys
         return relation(era)
     count = math.ceil(unmerged / _SLICE_BYTES)
     folder = Path(tempfile.mkdtemp(dir=budget.scratch))

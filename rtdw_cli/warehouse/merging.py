@@ -1,6 +1,5 @@
 """Sweeping one era: which base files are worth rewriting, and rewriting them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -11,13 +10,11 @@ from rtdw_cli.warehouse.pieces import even_pieces, split
 from rtdw_cli.warehouse.ranges import Ranges
 from rtdw_cli.warehouse.records import BASE, CLOSED, DELTA, REALTIME, Segment
 from rtdw_cli.warehouse.tiers import crowded
-from rtdw_cli.warehouse.writing import rows_in, write_segment
+from rtdw_cli.warehouse.writing import file_rows, write_segment
 
 WORTH_MERGING = 0.1  # changes to a base file, as a share of its rows
 _FILE_ROWS = 2_000_000
 _FILE_BYTES = 256 << 20  # in memory, where it is sorted
-# DuckDB sorts and writes so few rows as one batch, of which it holds several copies and can spill none.
-_FEW_ROWS, _COPIES = 1024, 4
 _FAN_IN = 8
 
 
@@ -35,9 +32,7 @@ class EraSweep:
         self._warehouse = warehouse
         self._era = era
         self._advance = advance
-        self._file_rows = min(_FILE_ROWS, rows_in(era, _FILE_BYTES))
-        if self._file_rows < _FEW_ROWS:
-            self._file_rows = math.ceil(self._file_rows / _COPIES)
+        self._file_rows = min(_FILE_ROWS, file_rows(era, _FILE_BYTES))
         self._rewrite = Rewrite()
 
     def run(self) -> Rewrite:

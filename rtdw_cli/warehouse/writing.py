@@ -1,6 +1,7 @@
 """Writing a relation of an era as a segment."""
 
 import json
+import math
 from pathlib import Path
 
 from rtdw_cli.faults import fault_point
@@ -13,6 +14,7 @@ from rtdw_cli.warehouse.records import BASE, CLOSED, DELTA, REALTIME, Segment, l
 
 _ROW_GROUP_BYTES = {BASE: 24 << 20, CLOSED: 24 << 20, DELTA: 8 << 20, REALTIME: 8 << 20}
 _ROW_GROUP_ROWS = 122_880
+_FEW_ROWS, _COPIES = 1024, 4
 
 
 def write_segment(
@@ -63,6 +65,12 @@ def _extreme_key(era: Era, extreme: str) -> str:
 
 def row_group_rows(era: Era, kind: str) -> int:
     return min(_ROW_GROUP_ROWS, rows_in(era, _ROW_GROUP_BYTES[kind]))
+
+
+def file_rows(era: Era, size: int) -> int:
+    """`rows_in`, unless they are so few as to be one batch, of which DuckDB holds several copies."""
+    rows = rows_in(era, size)
+    return rows if rows >= _FEW_ROWS else math.ceil(rows / _COPIES)
 
 
 def rows_in(era: Era, size: int) -> int:

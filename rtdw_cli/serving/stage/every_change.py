@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain
 
-import duckdb
 import pyarrow as pa
 
+from rtdw_cli.serving.stage.handover import handed_over
 from rtdw_cli.sql.connection import Connection
-from rtdw_cli.sql.quoting import identifier, union
+from rtdw_cli.sql.quoting import union
 from rtdw_cli.stream.events import OPS
 from rtdw_cli.warehouse.budget import Budget
 from rtdw_cli.warehouse.era import Era
@@ -19,7 +18,6 @@ from rtdw_cli.warehouse.snapshot import Snapshot
 from rtdw_cli.warehouse.views import typed
 
 JOURNAL_OP = "_op"  # no user's column has this name; see journal.py
-_STREAM = "rtdw.changes"
 
 
 class EveryChange:
@@ -64,29 +62,12 @@ class EveryChange:
     @contextmanager
     def ordered(self, writer: Connection) -> Iterator[str]:
         """A relation that another connection can read, once."""
-        chunks = self._chunks()
-        first = next(chunks, None)
-        if first is None:
-            yield f"(FROM {self.unordered()} WHERE false)"
-            return
-        failures: list[BaseException] = []
-
-        def watched() -> Iterator[pa.RecordBatch]:
-            try:
-                yield from chain([first], chunks)
-            except GeneratorExit:  # the writer has stopped, for a reason of its own
-                raise
-            except BaseException as failure:
-                failures.append(failure)
-                raise
-
-        writer.register(
-            _STREAM, pa.RecordBatchReader.from_batches(first.schema, watched()).__arrow_c_stream__()
-        )
-        try:
-            yield self._typed(identifier(_STREAM), f"{list(OPS)}[_op + 1]")
-        except duckdb.Error as error:
-            raise next(iter(failures), error) from None  # DuckDB passes on only a failure's text
+        with handed_over(self._chunks(), writer) as rows:
+            yield (
+                self._typed(rows, f"{list(OPS)}[_op + 1]")
+                if rows
+                else f"(FROM {self.unordered()} WHERE false)"
+            )
 
     def _chunks(self) -> Iterator[pa.RecordBatch]:
         for lane in self._lanes:

@@ -1,7 +1,7 @@
 """The rows of a cycle's files, as SQL: every change, the net changes, or a full extract."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,12 +10,13 @@ from typing import NamedTuple
 from rtdw_cli.errors import UsageError
 from rtdw_cli.serving.stage import net
 from rtdw_cli.serving.stage.every_change import EveryChange
+from rtdw_cli.serving.stage.handover import handed_over
 from rtdw_cli.serving.stage.settings import Mode
 from rtdw_cli.sql import statements
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.sql.quoting import identifier, union
 from rtdw_cli.stream.shape import distinct_names
-from rtdw_cli.warehouse.budget import MEMORY, Budget
+from rtdw_cli.warehouse.budget import MEMORY, Budget, has_large_rows, row_bytes
 from rtdw_cli.warehouse.changes import ChangeLog
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
@@ -24,6 +25,7 @@ from rtdw_cli.warehouse.snapshot import Snapshot
 from rtdw_cli.warehouse.views import TableViews
 
 _STAMPS = ("_op", "_seq", "_ts")
+_CHUNK_BYTES = 4 << 20
 
 
 class Extract(NamedTuple):
@@ -59,10 +61,13 @@ class Extractor:
     def table(self, name: str, mode: Mode, after: int) -> Extract:
         views = TableViews(self.connection, self.snapshot, name, Frozen(self.upto))
         if mode == "full":
-            order = ", ".join(f"#{views.columns.index(each) + 1}" for each in _steady_key(views.table))
-            return Extract(f"({views.image()})", [each.label for each in views.columns], order or "ALL")
+            sorted_by = _steady_key(views.table) or views.columns
+            order = [f"#{views.columns.index(each) + 1}" for each in sorted_by]
+            return self._sorted(
+                f"({views.image()})", [each.label for each in views.columns], order, views.eras
+            )
         if mode == "net":
-            return self._net(name, views.columns, after)
+            return self._net(views, after)
         span = after, self.upto
         changes = EveryChange(*self._log_reader, self.snapshot, name, views.columns, span)
         return Extract(
@@ -90,14 +95,31 @@ class Extractor:
         ]
         return Extract(union(differences), distinct_names(["_op", *headings]), "ALL")
 
-    def _net(self, name: str, columns: list[StoredColumn], after: int) -> Extract:
-        log = ChangeLog(self.connection, self.snapshot, name, may_have_gaps=True)
-        columns = [column for column in columns if column.dropped is None]
-        if key := ", ".join(column.alias for column in _steady_key(log.table)):
-            [era] = Era.all(self.connection, log.table, self.snapshot.files(name))
-            return Extract(net.by_key(era, columns, after, self.upto), _headings(columns), f"_ord, {key}")
-        values = "".join(f", {column.alias}" for column in columns)
-        return Extract(net.by_row(log, columns, after, self.upto), _headings(columns), f"_op, _ord{values}")
+    def _net(self, views: TableViews, after: int) -> Extract:
+        columns = [column for column in views.columns if column.dropped is None]
+        if key := _steady_key(views.table):
+            rows = net.by_key(views.eras[0], columns, after, self.upto)
+            order = ["_ord", *(column.alias for column in key)]
+        else:
+            log = ChangeLog(self.connection, self.snapshot, views.table.name, may_have_gaps=True)
+            rows = net.by_row(log, columns, after, self.upto)
+            order = ["_op", "_ord", *(column.alias for column in columns)]
+        return self._sorted(rows, _headings(columns), order, views.eras)
+
+    def _sorted(self, rows: str, headings: list[str], order: list[str], eras: list[Era]) -> Extract:
+        extract, width = Extract(rows, headings, ", ".join(order)), max(map(row_bytes, eras), default=0)
+        if not eras or not has_large_rows(eras[-1], width):
+            return extract
+
+        @contextmanager
+        def on_disk() -> Iterator[str]:
+            reader, budget = self._log_reader
+            reader.execute("SET arrow_lossless_conversion = true")
+            chunks = budget.read_large("*", rows, order, _CHUNK_BYTES // width + 1)
+            with handed_over(chunks, self.connection) as ordered:
+                yield ordered or f"(FROM {rows} WHERE false)"
+
+        return extract._replace(stream=on_disk)
 
     def _result(self, select: str, seq: int) -> str:
         """A query's rows, kept so that they and their control totals come from one run of it."""
