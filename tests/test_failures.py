@@ -68,3 +68,8 @@ def test_a_full_disk_loses_nothing(swept):
     assert "disk is full" in message(swept.shell("rtdw-query 'from t' > /dev/full", status=1))
     swept.run("sweep")
     assert swept.value("select count(*) from t") == 20_000
+
+
+def test_a_log_on_a_full_disk_stops_nothing(rtdw):
+    rtdw.shell("rtdw-load --table t 2> /dev/full", stdin='{"id": 1}\nnot JSON\n{"id": 2}\n', status=65)
+    assert rtdw.value("select count(*) from t") == 2

@@ -52,7 +52,8 @@ def names(listed: str | None) -> tuple[str, ...] | None:
 def say(message: str, remedy: str | None = None) -> None:
     """Tell the user of a problem, on stderr."""
     lines = [f"{_program}: {message}", *(f"  {line}" for line in (remedy or "").splitlines())]
-    print("\n".join(lines), file=sys.stderr, flush=True)
+    with suppress(OSError):  # the log may be on the disk that is full, and the exit status must still tell
+        print("\n".join(lines), file=sys.stderr, flush=True)
 
 
 def summarize(message: str) -> None:

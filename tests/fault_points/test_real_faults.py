@@ -23,14 +23,17 @@ INJECTIONS = (
 def test_a_real_fault_loses_nothing(name, tmp_path, subtests):
     require(shutil.which("strace"), "strace")
     trial, log = Trial(tmp_path, SCENES[name]), tmp_path / "strace"
-    trial.rtdw.env["PYTHONDONTWRITEBYTECODE"] = "1"
+    # Neither bytecode nor the trace may take the fault that is meant for the command's own write.
+    trial.rtdw.env |= {"PYTHONDONTWRITEBYTECODE": "1", "RTDW_FAULT_TRACE": ""}
     for injection in INJECTIONS:
         with subtests.test(injection):
             call = injection.partition(":")[0]
             result = trial.run(under=f"strace -f --seccomp-bpf -o {log} -e {call} -e inject={injection}")
             if "sync" in call and "INJECTED" in log.read_text():
                 assert result.returncode, "a failed flush was taken for success"
-            assert not result.returncode or re.search("Input/output error|I/O error", result.stderr), result
+            is_silenced = re.search(r"write\(2,.*INJECTED", log.read_text())
+            is_explained = re.search("Input/output error|I/O error|fsync failed", result.stderr)
+            assert not result.returncode or is_explained or is_silenced, result
             trial.assert_recovers(result)
     with subtests.test("ulimit -f"):
         result = trial.run("ulimit -f 40;")
