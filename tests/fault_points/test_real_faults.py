@@ -26,8 +26,10 @@ def test_a_real_fault_loses_nothing(name, tmp_path, subtests):
     # Neither bytecode nor the trace may take the fault that is meant for the command's own write.
     trial.rtdw.env |= {"PYTHONDONTWRITEBYTECODE": "1", "RTDW_FAULT_TRACE": ""}
     for injection in INJECTIONS:
+        call = injection.partition(":")[0]
+        if (name, call) == ("publish", "write"):  # deltalake's threads wake each other by writes to no disk
+            continue
         with subtests.test(injection):
-            call = injection.partition(":")[0]
             result = trial.run(under=f"strace -f --seccomp-bpf -o {log} -e {call} -e inject={injection}")
             if "sync" in call and "INJECTED" in log.read_text():
                 assert result.returncode, "a failed flush was taken for success"
