@@ -69,7 +69,7 @@ def test_changes_during_a_sweep_are_neither_revived_nor_doubled(rtdw):
     assert rtdw.rows("from t order by id; from realtime.t") == [(2, "old"), (3, "new"), (3, "new")]
 
 
-@pytest.mark.parametrize("point", [("fsync", 1), ("rename", 2), ("fsync", 3), ("rename", 3), ("unlink", 1)])
+@pytest.mark.parametrize("point", [("fsync", 1), ("replace", 2), ("fsync", 3), ("replace", 3), ("unlink", 1)])
 def test_a_killed_sweep_changes_no_answer_and_leaves_nothing_for_long(rtdw, point):
     put(rtdw, [1, 2], "old")
     rtdw.run("sweep")
