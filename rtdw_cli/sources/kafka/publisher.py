@@ -1,5 +1,6 @@
 """Writing a stream to partition 0 of a topic, and finding how far an earlier writer came."""
 
+import time
 from contextlib import closing, suppress
 from typing import NoReturn
 
@@ -15,6 +16,7 @@ _COMMIT = b'{"_op":"commit",'
 _EFFECTS = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT, KafkaError._STATE, KafkaError._FATAL)
 # Or the messages after one that is refused, or times out, would be written with their commit line.
 _GAPLESS = {"enable.gapless.guarantee": True, "message.timeout.ms": 0}
+_REPORTS_SECONDS = 2  # for the reports of failed messages, which may trail the failure
 _FIRST_LOOK = 16  # messages from the end
 
 
@@ -110,8 +112,10 @@ class Publisher:
 
     def _raise_cause(self, longest: int) -> NoReturn:
         """Once one thing fails, the client drops the other messages and refuses more, without saying why."""
-        with suppress(KafkaException, SystemError):
-            self._producer.poll(0)
+        deadline = time.monotonic() + _REPORTS_SECONDS
+        while len(self._producer) and time.monotonic() < deadline:
+            with suppress(KafkaException, SystemError):
+                self._producer.poll(0.01)
         if any(error.code() == KafkaError.MSG_SIZE_TOO_LARGE for error in self._errors):
             raise Failure(
                 f"{self._cluster} refuses messages as too large; the longest row has {longest:,} bytes.",
