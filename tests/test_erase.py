@@ -231,7 +231,7 @@ def test_a_second_run_finishes_a_killed_one(rtdw):
 def test_beside_a_load_a_follower_and_a_reader_with_old_files(rtdw):
     rtdw.load([*others(range(10, 20_000)), person(7, "ada@x.org", "Ada Byron")], "--key", "id")
     loader = rtdw.start("rtdw-load", stdin=subprocess.PIPE, text=True)
-    rtdw.start("rtdw-tail people -f --from 2 --cursor live > changes")
+    rtdw.start(f"rtdw-tail people -f --from {rtdw.value('select rtdw_seq() + 1')} --cursor live > changes")
     reader = rtdw.start("rtdw-query 'from people'", stdout=subprocess.PIPE)
     reader.stdout.readline()
     loader.stdin.write(ndjson(others([1])))
