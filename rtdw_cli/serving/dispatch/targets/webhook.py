@@ -77,7 +77,7 @@ class Webhook(MessageTarget):
 
     def close(self) -> None:
         if self._connection and (sock := self._connection.sock):
-            with suppress(OSError):
+            with suppress(OSError), sock:
                 sock.shutdown(socket.SHUT_RDWR)
 
     def _post(self, body: bytes, headers: urllib3.HTTPHeaderDict) -> tuple[int, float]:
