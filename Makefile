@@ -13,7 +13,7 @@ BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 POSTGRES_TESTS = tests/postgres $(shell grep -lE 'tests\.postgres|postgres_server' tests/test_*.py)
 
-.PHONY: help install spark demo demo-live test test-postgres soak lint format man bench clean
+.PHONY: help install spark demo demo-live test test-all test-postgres soak lint format man bench clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -30,6 +30,9 @@ demo-live: install ## Watch the shop take orders on the live screen, until Ctrl-
 
 test: install ## Run the tests; ARGS='-k sweep' goes to pytest
 	$(BIN)/python -m pytest -ra $(ARGS)
+
+test-all: install ## Run the tests with their further seeds and variants
+	$(BIN)/python -m pytest -ra -m '' $(ARGS)
 
 test-postgres: install $(POSTGRES)/bin/postgres ## Run the tests that use PostgreSQL on conda-forge's; PG=14
 	RTDW_TEST_PG_BIN="$(abspath $(POSTGRES))/bin" $(BIN)/python -m pytest -ra $(POSTGRES_TESTS) $(ARGS)

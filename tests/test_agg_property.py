@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 import duckdb
 import pytest
 
-from tests.toolkit import parse
+from tests.toolkit import parse, thorough
 
 COLUMNS = {
     "orders": {
@@ -142,7 +142,7 @@ def found(rtdw, *options):
     return Counter(row["line"] for row in rtdw.query(sql, *options))
 
 
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", [1, *thorough(2)])
 def test_an_aggregate_equals_its_sql_run_from_scratch(rtdw, seed):
     chance = random.Random(seed)
     source = Source(chance)

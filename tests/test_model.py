@@ -8,11 +8,12 @@ import pytest
 
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.reader import Reader, ReadOptions
-from rtdw_cli.warehouse import merging, settling
-from rtdw_cli.warehouse.changes import ChangeLog
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.load import Loader
-from rtdw_cli.warehouse.sweep import sweep_partition
+from rtdw_cli.warehouse.following.changes import ChangeLog
+from rtdw_cli.warehouse.loading import settling
+from rtdw_cli.warehouse.loading.load import Loader
+from rtdw_cli.warehouse.sweeping import merging
+from rtdw_cli.warehouse.sweeping.sweep import sweep_partition
 from tests.toolkit import ndjson, parse
 
 COLUMNS = {"region": "varchar", "id": "bigint", "n": "integer", "note": "varchar"}

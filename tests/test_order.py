@@ -15,7 +15,7 @@ from rtdw_cli.sources.clock import clock_offset
 from rtdw_cli.stream.routing import route
 from rtdw_cli.warehouse.catalog import Catalog
 from tests.sqlite_app import App
-from tests.toolkit import eventually, ndjson, parse
+from tests.toolkit import eventually, ndjson, parse, thorough
 
 REFERENCE = "--reference orders.customer_id=customers.id"
 CUSTOMERS = {"_op": "schema", "_table": "customers", "key": ["id"], "columns": {"id": "bigint"}}
@@ -201,7 +201,7 @@ def test_max_wait_and_delay(live):
     assert time.time() >= now + 1 and "going on without crm" in pipes.read("err")
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, *thorough(1)])
 def test_revenue_by_customer_adds_up_at_every_seq(rtdw, seed):
     """The clocks err, commit lines cover one transaction or many, and runs stop anywhere."""
     chance, ids, clock = random.Random(seed), count(), 1000.0

@@ -12,7 +12,7 @@ from tests import feeds
 from tests.mysql import server as mysql
 from tests.sqlite_app import App
 from tests.test_verify import databases  # noqa: F401
-from tests.toolkit import eventually, ndjson, parse
+from tests.toolkit import eventually, ndjson, parse, thorough
 
 TEXT = 'it\'s "é😀"\t\n, '
 # For each column: a type and a literal in standard SQL, and the value as a query gives it.
@@ -110,9 +110,11 @@ FEEDS = ["debezium", "maxwell", "canal", "wal2json", "wal2json_v1", "singer"]
 
 
 SERVED = ["postgres", *mysql.FLAVOURS, "postgres-poll", "mariadb-poll"]
+KINDS = ["sqlite", *SERVED, "file", "rtdw", *FEEDS]
+VARIANTS = ["mariadb-poll", "wal2json_v1"]
 
 
-@pytest.fixture(params=["sqlite", *SERVED, "file", "rtdw", *FEEDS])
+@pytest.fixture(params=[*(each for each in KINDS if each not in VARIANTS), *thorough(*VARIANTS)])
 def kind(request):
     return request.param
 

@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 
 from tests.sqlite_app import App, changes, snapshots
-from tests.toolkit import public_file
+from tests.toolkit import public_file, thorough
 
 
 @pytest.fixture
@@ -179,7 +179,7 @@ def test_selection(app, rtdw):
     assert app.rows("SELECT DISTINCT tbl_name FROM sqlite_master WHERE type = 'trigger'") == [("users",)]
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, *thorough(1)])
 def test_random_workload(rtdw, seed):
     app, chance = App(rtdw, ["wal", "delete"][seed]), random.Random(seed)
     tables = {

@@ -8,7 +8,7 @@ import duckdb
 import pytest
 
 from tests.postgres_server import programs, running_server
-from tests.toolkit import ndjson, parse, require
+from tests.toolkit import ndjson, parse, require, thorough
 
 COLUMNS = {"id": "bigint", "city": "varchar", "email": "varchar", "total": "decimal(12,2)"}
 CITIES = "city,country\nOslo,NO\nRome,IT\n"
@@ -110,7 +110,7 @@ def write_rules(rtdw, rules):
     return "rtdw-transform -q rules.sql --lookup cities=cities.csv"
 
 
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", [1, *thorough(2)])
 @pytest.mark.parametrize("key", [["id"], [], None], ids=["keyed", "bag", "unstated"])
 def test_random_changes(rtdw, key, seed):
     chance = random.Random(seed)

@@ -22,6 +22,11 @@ def require(present, what):
         (pytest.fail if os.environ.get("RTDW_TEST_NO_SKIPS") else pytest.skip)(f"{what} is not installed")
 
 
+def thorough(*values):
+    """Parameters that only `make test-all` takes: more of what others already try."""
+    return [pytest.param(value, marks=pytest.mark.thorough) for value in values]
+
+
 def public_file(name):
     if not (PUBLIC_DATA / name).exists():
         pytest.skip(f"the public test file {name} is absent; RTDW_TEST_DATA names its folder")
