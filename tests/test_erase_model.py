@@ -6,11 +6,11 @@ from rtdw_cli.serving.admin.erase import erase
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.events import DELETE, Batch, Truncate
 from rtdw_cli.stream.reader import Reader, ReadOptions
-from rtdw_cli.warehouse import merging
-from rtdw_cli.warehouse.feed import Feed
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.load import Loader
-from rtdw_cli.warehouse.sweep import sweep_partition
+from rtdw_cli.warehouse.following.feed import Feed
+from rtdw_cli.warehouse.loading.load import Loader
+from rtdw_cli.warehouse.sweeping import merging
+from rtdw_cli.warehouse.sweeping.sweep import sweep_partition
 from rtdw_cli.warehouse.views import create_views
 from tests.erasing import traces
 from tests.toolkit import ndjson

@@ -52,7 +52,7 @@ for line in sys.stdin:
 FAILING_LOG = """
 import os, signal, sys, time
 from rtdw_cli.commands.main import main
-from rtdw_cli.warehouse.lanes import Lane
+from rtdw_cli.warehouse.following.lanes import Lane
 
 def start(*arguments, real=Lane.start, **options):
     yield next(real(*arguments, **options))

@@ -3,7 +3,7 @@ import random
 import pyarrow as pa
 import pytest
 
-from rtdw_cli.warehouse.turns import turns
+from rtdw_cli.warehouse.following.turns import turns
 
 
 def chunks(places, dice):

@@ -78,7 +78,7 @@ def load(
     producers = producers_of(files or ["-"]) if replace else []  # at once, while they still run
     from rtdw_cli.stream.reader import ReadOptions
     from rtdw_cli.stream.types import parse_declarations
-    from rtdw_cli.warehouse.inputs import load_inputs
+    from rtdw_cli.warehouse.loading.inputs import load_inputs
 
     options = ReadOptions(names(key), parse_declarations(type_ or []), plain)
     formats = reading.formats(format_, encoding, delimiter, skip, header, null, date_format, decimal_comma)
@@ -107,7 +107,7 @@ def load(
 
 
 def _replay(warehouse: Path, table: str | None, options: "ReadOptions") -> None:
-    from rtdw_cli.warehouse.replay import replay
+    from rtdw_cli.warehouse.loading.replay import replay
 
     outcome = replay(warehouse, table, options)
     summarize(f"Loaded {outcome.loaded:,} lines from rejects.")

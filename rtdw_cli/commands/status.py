@@ -161,7 +161,7 @@ def _write_live(look: "Look", seconds: float) -> None:
 
 
 def _write_position(warehouse: "Warehouse", source: str, interval: float | None) -> None:
-    from rtdw_cli.warehouse.receipts import Receipt
+    from rtdw_cli.warehouse.loading.receipts import Receipt
 
     while True:
         sys.stdout.write(f"{Receipt.of(warehouse, source)}\n")

@@ -51,7 +51,7 @@ def sweep(
       rtdw-sweep --freeze january --as-of 2027-01-31T23:59:59.999999Z
     """
     from rtdw_cli.warehouse.folder import Warehouse
-    from rtdw_cli.warehouse.sweep import sweep_partition
+    from rtdw_cli.warehouse.sweeping.sweep import sweep_partition
 
     if as_of is not None and freeze is None:
         raise UsageError("--as-of says which point to freeze.", "Give it a name: --freeze NAME")

@@ -14,7 +14,7 @@ from rtdw_cli.stream.events import Event, Open, Pause
 from rtdw_cli.stream.reader import Reader, ReadOptions
 from rtdw_cli.stream.shape import Shape
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.load import Loader
+from rtdw_cli.warehouse.loading.load import Loader
 
 
 def read_stdin(

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from rtdw_cli.warehouse import holds
-from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.cursors import Cursor
+from rtdw_cli.warehouse.loading import holds
 from rtdw_cli.warehouse.records import (
     BASE,
     CLOSED,

@@ -18,9 +18,9 @@ from rtdw_cli.stream.events import Batch, Commit, Declared, Event, Open, Pause, 
 from rtdw_cli.stream.writer import Writer, render, schema_line
 from rtdw_cli.warehouse import past
 from rtdw_cli.warehouse.catalog import Catalog
-from rtdw_cli.warehouse.cursors import Cursor
-from rtdw_cli.warehouse.feed import Change, Feed
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.cursors import Cursor
+from rtdw_cli.warehouse.following.feed import Change, Feed
 
 Output = Callable[[Iterator[Event]], Iterator[Event]]  # gives each event back once it is written to stdout
 

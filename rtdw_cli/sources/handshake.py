@@ -12,7 +12,7 @@ from rtdw_cli.sources.remote import Remote
 from rtdw_cli.stream.events import Hold, Open
 from rtdw_cli.stream.shape import Column
 from rtdw_cli.warehouse.catalog import Catalog
-from rtdw_cli.warehouse.receipts import held_line
+from rtdw_cli.warehouse.loading.receipts import held_line
 from rtdw_cli.warehouse.records import SourceRecord
 
 _POLL_SECONDS = 0.01

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from rtdw_cli.errors import UsageError
 from rtdw_cli.stream.blocks import STDIN
-from rtdw_cli.warehouse.receipts import PREFIX, Receipt
+from rtdw_cli.warehouse.loading.receipts import PREFIX, Receipt
 
 _REMEDY = "On the warehouse's host, this prints it: rtdw-status --position NAME"
 # These lose nothing without the state that a receipt carries. Files, for one, would be sent again.

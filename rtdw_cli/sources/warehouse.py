@@ -16,12 +16,12 @@ from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.events import Batch, Commit, Declared, Truncate
 from rtdw_cli.stream.spelling import instant
 from rtdw_cli.stream.writer import Writer, schema_line
-from rtdw_cli.warehouse.budget import MEMORY
-from rtdw_cli.warehouse.contents import present_rows
 from rtdw_cli.warehouse.era import Era
-from rtdw_cli.warehouse.feed import Change, Feed
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.lanes import shape_of
+from rtdw_cli.warehouse.following.budget import MEMORY
+from rtdw_cli.warehouse.following.contents import present_rows
+from rtdw_cli.warehouse.following.feed import Change, Feed
+from rtdw_cli.warehouse.following.lanes import shape_of
 from rtdw_cli.warehouse.records import REJECTS, SourceRecord
 from rtdw_cli.warehouse.snapshot import Snapshot
 

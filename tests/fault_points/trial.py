@@ -8,7 +8,7 @@ from unittest.mock import patch
 from rtdw_cli.serving.admin.checking import check_warehouse
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.sweep import sweep_partition
+from rtdw_cli.warehouse.sweeping.sweep import sweep_partition
 from rtdw_cli.warehouse.views import create_views
 from tests import strays
 from tests.fault_points.scenes import write_inputs

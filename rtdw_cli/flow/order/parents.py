@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from rtdw_cli.flow.order.keys import SEPARATOR, Columns, Key
 from rtdw_cli.stream.shape import Shape
-from rtdw_cli.warehouse import holds
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.receipts import held_line
+from rtdw_cli.warehouse.loading import holds
+from rtdw_cli.warehouse.loading.receipts import held_line
 from rtdw_cli.warehouse.records import SourceRecord, Table
 
 if TYPE_CHECKING:

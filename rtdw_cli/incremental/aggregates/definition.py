@@ -11,7 +11,7 @@ from rtdw_cli.incremental.aggregates.grains import Calendar, Grain, parse_grains
 from rtdw_cli.incremental.core.plan import Field, Plan
 from rtdw_cli.stream import types
 from rtdw_cli.warehouse.catalog import Catalog
-from rtdw_cli.warehouse.cursors import Cursor
+from rtdw_cli.warehouse.following.cursors import Cursor
 from rtdw_cli.warehouse.records import Table
 
 KIND = "agg"  # of its entry in the catalog, and of its cursor

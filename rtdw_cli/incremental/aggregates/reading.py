@@ -14,8 +14,8 @@ from rtdw_cli.incremental.core import state
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import identifier, union
 from rtdw_cli.warehouse import past
-from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.cursors import Cursor
 from rtdw_cli.warehouse.records import Frozen
 from rtdw_cli.warehouse.snapshot import Snapshot
 from rtdw_cli.warehouse.views import create_views, mentioned_in

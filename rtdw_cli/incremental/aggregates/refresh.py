@@ -18,9 +18,9 @@ from rtdw_cli.incremental.core import delta, state
 from rtdw_cli.incremental.core.delta import Input, Inputs
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import identifier, literal
-from rtdw_cli.warehouse.changes import ChangeLog
 from rtdw_cli.warehouse.complaints import in_users_terms
-from rtdw_cli.warehouse.cursors import Cursor
+from rtdw_cli.warehouse.following.changes import ChangeLog
+from rtdw_cli.warehouse.following.cursors import Cursor
 from rtdw_cli.warehouse.lost_rows import may_have_expired
 from rtdw_cli.warehouse.records import Frozen, Table
 from rtdw_cli.warehouse.snapshot import Snapshot

@@ -17,14 +17,14 @@ from rtdw_cli.incremental.aggregates.storing import OWNER, Changes
 from rtdw_cli.incremental.navigator.vocabulary import vocabulary_of
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.warehouse import locks
-from rtdw_cli.warehouse.commit import Committer
-from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.folding import fold
-from rtdw_cli.warehouse.pending import Pending
+from rtdw_cli.warehouse.following.cursors import Cursor
+from rtdw_cli.warehouse.loading.commit import Committer
+from rtdw_cli.warehouse.loading.folding import fold
+from rtdw_cli.warehouse.loading.pending import Pending
 from rtdw_cli.warehouse.query import explain
-from rtdw_cli.warehouse.rewriting import no_sweep
 from rtdw_cli.warehouse.snapshot import Snapshot
+from rtdw_cli.warehouse.sweeping.rewriting import no_sweep
 from rtdw_cli.warehouse.views import mentioned_in
 
 _MEMORY = "1GB"

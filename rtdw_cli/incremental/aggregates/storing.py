@@ -13,7 +13,7 @@ from rtdw_cli.stream import types
 from rtdw_cli.stream.arrays import Indices, arrow_type, mask, whole
 from rtdw_cli.stream.events import DELETE, INSERT, Rows
 from rtdw_cli.stream.shape import Column, Shape
-from rtdw_cli.warehouse.pending import Pending
+from rtdw_cli.warehouse.loading.pending import Pending
 
 OWNER = "rtdw-agg"
 _BATCH_ROWS = 250_000

@@ -20,8 +20,8 @@ from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.sql.quoting import identifier
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.catalog import Catalog
-from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.cursors import Cursor
 from rtdw_cli.warehouse.past import instant
 from rtdw_cli.warehouse.query import explain
 

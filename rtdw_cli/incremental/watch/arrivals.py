@@ -14,7 +14,7 @@ from rtdw_cli.sql.connection import Connection
 from rtdw_cli.stream import types
 from rtdw_cli.stream.events import Rows
 from rtdw_cli.stream.shape import Shape, distinct_names
-from rtdw_cli.warehouse.log_rows import log_rows
+from rtdw_cli.warehouse.loading.log_rows import log_rows
 from rtdw_cli.warehouse.records import StoredColumn
 
 HASH = "_hash"  # of all the values of a bag's row, which stands in for a key

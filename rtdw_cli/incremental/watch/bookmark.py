@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rtdw_cli.durable import sync_stdout
 from rtdw_cli.warehouse.catalog import Catalog
-from rtdw_cli.warehouse.cursors import Cursor
+from rtdw_cli.warehouse.following.cursors import Cursor
 
 _COMMAND = "watch"
 _IDLE_SECONDS = 1

@@ -27,7 +27,7 @@ from rtdw_cli.stream import types
 from rtdw_cli.stream.arrays import mask, whole
 from rtdw_cli.stream.table_reader import lists_name
 from rtdw_cli.warehouse.conversions import converted
-from rtdw_cli.warehouse.donors import NOWHERE, find_donors
+from rtdw_cli.warehouse.loading.donors import NOWHERE, find_donors
 from rtdw_cli.warehouse.views import typed
 
 

@@ -11,9 +11,9 @@ from rtdw_cli.incremental.watch.tables import Held, Source, by_key, new_name, st
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import identifier, union
 from rtdw_cli.stream.shape import distinct_names
-from rtdw_cli.warehouse.changes import ChangeLog
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.changes import ChangeLog
 from rtdw_cli.warehouse.records import BASE, DELTA, REALTIME, Frozen, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
 from rtdw_cli.warehouse.views import TableViews, create_views, typed

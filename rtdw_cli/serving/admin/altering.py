@@ -23,9 +23,9 @@ from rtdw_cli.sql.quoting import literal
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.merging import Rewrite
 from rtdw_cli.warehouse.records import DROPPED, REALTIME, StoredColumn, Table, read_layout
-from rtdw_cli.warehouse.rewriting import no_load, no_sweep, rewrite_file, swap, with_erased
+from rtdw_cli.warehouse.sweeping.merging import Rewrite
+from rtdw_cli.warehouse.sweeping.rewriting import no_load, no_sweep, rewrite_file, swap, with_erased
 from rtdw_cli.warehouse.views import TableViews, named_in
 
 _RESERVED = ("agg.", "mart.", "rtdw.", "dispatch.", "history.", "static.", "realtime.")

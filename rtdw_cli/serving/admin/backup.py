@@ -16,8 +16,8 @@ from rtdw_cli.faults import fault_point
 from rtdw_cli.progress import Report, unreported
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.catalog import FILE, Catalog
-from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import CHECK, PARTITIONS, Warehouse
+from rtdw_cli.warehouse.following.cursors import Cursor
 from rtdw_cli.warehouse.integrity import fault_in
 from rtdw_cli.warehouse.records import BACKUP, HELD, Segment
 

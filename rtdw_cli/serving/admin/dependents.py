@@ -10,8 +10,8 @@ from rtdw_cli.serving.marts.definition import Mart
 from rtdw_cli.serving.marts.running import Runner
 from rtdw_cli.serving.stage.ledger import Ledger
 from rtdw_cli.warehouse.catalog import Catalog
-from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.cursors import Cursor
 from rtdw_cli.warehouse.missing import no_table
 from rtdw_cli.warehouse.records import Table
 from rtdw_cli.warehouse.views import named_in

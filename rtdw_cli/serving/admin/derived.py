@@ -14,10 +14,10 @@ from rtdw_cli.serving.marts.running import Runner as MartRunner
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.sql.quoting import identifier
 from rtdw_cli.warehouse import locks
-from rtdw_cli.warehouse.cursors import Cursor
-from rtdw_cli.warehouse.expiring import forget_history
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.rewriting import no_sweep
+from rtdw_cli.warehouse.following.cursors import Cursor
+from rtdw_cli.warehouse.sweeping.expiring import forget_history
+from rtdw_cli.warehouse.sweeping.rewriting import no_sweep
 
 
 def run_aggregates(warehouse: Warehouse, names: Collection[str]) -> list[Failure]:

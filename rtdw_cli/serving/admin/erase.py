@@ -30,11 +30,11 @@ from rtdw_cli.serving.admin.scrubbing import READERS_SECONDS, scrub, wait_until
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.sql.quoting import identifier
 from rtdw_cli.warehouse.complaints import reason_of
-from rtdw_cli.warehouse.conditions import Condition
-from rtdw_cli.warehouse.erasing import Count, Erasure, meeting
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.conditions import Condition
 from rtdw_cli.warehouse.records import HELD, REJECTS
-from rtdw_cli.warehouse.rewriting import no_load, no_sweep
+from rtdw_cli.warehouse.sweeping.erasing import Count, Erasure, meeting
+from rtdw_cli.warehouse.sweeping.rewriting import no_load, no_sweep
 from rtdw_cli.warehouse.views import create_views, named_in
 
 _UNFINISHED = "erasure"  # a kind of entry, named for a table whose derived results are still to be purged

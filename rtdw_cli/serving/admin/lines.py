@@ -5,8 +5,8 @@ import re
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import literal, union
 from rtdw_cli.stream import types
-from rtdw_cli.warehouse.erasing import Chooser, Erasure
 from rtdw_cli.warehouse.records import REJECTS, StoredColumn, Table
+from rtdw_cli.warehouse.sweeping.erasing import Chooser, Erasure
 
 LINE_TABLES = (REJECTS, "dispatch.dead_letters", "dispatch.waiting")
 TELLING = "erased_telling"

@@ -25,12 +25,12 @@ from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.stream import types
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.era import Era
-from rtdw_cli.warehouse.expiring import expire_versions
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.lost_rows import counting_key, highest_expired_key, is_late, may_have_expired
 from rtdw_cli.warehouse.records import StoredColumn, Table
-from rtdw_cli.warehouse.rewriting import delete_rows, no_load, no_sweep
-from rtdw_cli.warehouse.sweep import sweep_partition
+from rtdw_cli.warehouse.sweeping.expiring import expire_versions
+from rtdw_cli.warehouse.sweeping.rewriting import delete_rows, no_load, no_sweep
+from rtdw_cli.warehouse.sweeping.sweep import sweep_partition
 from rtdw_cli.warehouse.views import has_aged
 
 _MEMORY = "550MB"

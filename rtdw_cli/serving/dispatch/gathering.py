@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from rtdw_cli.stream.events import Batch, Rows
-from rtdw_cli.warehouse.feed import Change
+from rtdw_cli.warehouse.following.feed import Change
 
 _BYTES = 8 << 20
 _BYTES_A_LINE = 150  # besides its values, once it is spelled

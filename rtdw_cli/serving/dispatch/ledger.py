@@ -19,8 +19,8 @@ from rtdw_cli.serving.dispatch.tables import WAITING, OwnTable, Record, all_tabl
 from rtdw_cli.serving.dispatch.targets import StreamTarget
 from rtdw_cli.serving.dispatch.waitlist import Wait
 from rtdw_cli.warehouse.catalog import Catalog
-from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.cursors import Cursor
 
 COMMAND = "dispatch"
 

@@ -27,9 +27,9 @@ from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.arrays import INSTANT, Indices, arrow_type, groups
 from rtdw_cli.stream.events import DELETE, OPS, Batch, Rows
 from rtdw_cli.stream.writer import row_lines
-from rtdw_cli.warehouse.budget import MEMORY
-from rtdw_cli.warehouse.feed import Feed
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.budget import MEMORY
+from rtdw_cli.warehouse.following.feed import Feed
 from rtdw_cli.warehouse.records import Table
 
 # Handing out costs a little for each subscription, so it waits until there is this much, or for this long.

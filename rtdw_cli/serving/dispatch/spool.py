@@ -21,7 +21,7 @@ from rtdw_cli.stream.events import Batch, Declared, Event, Open, Pause, Reject
 from rtdw_cli.stream.reader import ReadOptions
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.load import Loader, Outcome
+from rtdw_cli.warehouse.loading.load import Loader, Outcome
 from rtdw_cli.warehouse.spools import leave_word
 
 _TRIMMED_AFTER_ROWS = 200_000

@@ -16,8 +16,8 @@ from rtdw_cli.serving.dispatch.subscriptions import Subscription
 from rtdw_cli.serving.dispatch.targets import StreamTarget, Undelivered
 from rtdw_cli.stream.events import Batch, Control, Declared, Open
 from rtdw_cli.stream.writer import render, schema_line
-from rtdw_cli.warehouse.feed import Feed
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.feed import Feed
 
 
 class StreamCourier(Courier):

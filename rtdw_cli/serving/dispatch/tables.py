@@ -15,12 +15,12 @@ from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.arrays import arrow_type
 from rtdw_cli.stream.events import DELETE, INSERT, Rows
 from rtdw_cli.stream.shape import Column, Shape
-from rtdw_cli.warehouse.budget import MEMORY
 from rtdw_cli.warehouse.catalog import Catalog
-from rtdw_cli.warehouse.commit import Committer
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.folding import fold
-from rtdw_cli.warehouse.pending import Pending
+from rtdw_cli.warehouse.following.budget import MEMORY
+from rtdw_cli.warehouse.loading.commit import Committer
+from rtdw_cli.warehouse.loading.folding import fold
+from rtdw_cli.warehouse.loading.pending import Pending
 from rtdw_cli.warehouse.records import Table
 from rtdw_cli.warehouse.views import TableViews
 

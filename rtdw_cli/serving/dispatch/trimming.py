@@ -2,15 +2,15 @@
 
 from rtdw_cli.serving.dispatch.tables import WRITING, all_tables
 from rtdw_cli.sql.connection import connect
-from rtdw_cli.warehouse.budget import MEMORY
 from rtdw_cli.warehouse.catalog import Catalog
-from rtdw_cli.warehouse.cursors import Cursor
-from rtdw_cli.warehouse.expiring import expire_versions
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.merging import Rewrite
+from rtdw_cli.warehouse.following.budget import MEMORY
+from rtdw_cli.warehouse.following.cursors import Cursor
 from rtdw_cli.warehouse.records import CLOSED, REALTIME, Segment, Table
-from rtdw_cli.warehouse.rewriting import no_load, no_sweep, swap
-from rtdw_cli.warehouse.sweep import sweep_partition
+from rtdw_cli.warehouse.sweeping.expiring import expire_versions
+from rtdw_cli.warehouse.sweeping.merging import Rewrite
+from rtdw_cli.warehouse.sweeping.rewriting import no_load, no_sweep, swap
+from rtdw_cli.warehouse.sweeping.sweep import sweep_partition
 
 KIND = ("dispatch", "spool")  # the entry that says "journal" or "mirror"
 

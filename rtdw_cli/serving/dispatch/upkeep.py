@@ -11,8 +11,8 @@ from rtdw_cli.serving.dispatch.subscriptions import Subscription
 from rtdw_cli.serving.dispatch.tables import DEAD_LETTERS, WAITING, OwnTable, all_tables
 from rtdw_cli.serving.dispatch.targets import Message, MessageTarget, Undelivered
 from rtdw_cli.stream.spelling import instant
-from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.cursors import Cursor
 
 _IN_ORDER = "subscription, failed_at, delivery, place"
 

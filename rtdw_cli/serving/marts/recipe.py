@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from rtdw_cli.errors import Failure
 from rtdw_cli.sql.connection import Connection
-from rtdw_cli.warehouse.changes import ChangeLog
+from rtdw_cli.warehouse.following.changes import ChangeLog
 from rtdw_cli.warehouse.records import Frozen, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
 

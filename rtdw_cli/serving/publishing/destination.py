@@ -34,8 +34,8 @@ from rtdw_cli.serving.publishing.table import LOG, Published, Record, digest
 from rtdw_cli.serving.publishing.updating import Update
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.warehouse import locks
-from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.cursors import Cursor
 from rtdw_cli.warehouse.records import Table
 from rtdw_cli.warehouse.snapshot import Snapshot
 

@@ -8,7 +8,7 @@ import msgspec
 from rtdw_cli.errors import Failure
 from rtdw_cli.serving.publishing.store import Store
 from rtdw_cli.warehouse.catalog import Catalog
-from rtdw_cli.warehouse.cursors import Cursor
+from rtdw_cli.warehouse.following.cursors import Cursor
 from rtdw_cli.warehouse.records import Table
 
 COMMAND = "sweep"  # whose cursors the destinations are, each named by its address

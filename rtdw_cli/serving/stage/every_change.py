@@ -10,9 +10,9 @@ from rtdw_cli.serving.stage.handover import handed_over
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import union
 from rtdw_cli.stream.events import OPS
-from rtdw_cli.warehouse.budget import Budget
 from rtdw_cli.warehouse.era import Era
-from rtdw_cli.warehouse.lanes import Lane
+from rtdw_cli.warehouse.following.budget import Budget
+from rtdw_cli.warehouse.following.lanes import Lane
 from rtdw_cli.warehouse.records import StoredColumn
 from rtdw_cli.warehouse.snapshot import Snapshot
 from rtdw_cli.warehouse.views import typed

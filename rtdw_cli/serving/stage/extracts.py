@@ -16,10 +16,10 @@ from rtdw_cli.sql import statements
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.sql.quoting import identifier, union
 from rtdw_cli.stream.shape import distinct_names
-from rtdw_cli.warehouse.budget import MEMORY, Budget, has_large_rows, row_bytes
-from rtdw_cli.warehouse.changes import ChangeLog
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.budget import MEMORY, Budget, has_large_rows, row_bytes
+from rtdw_cli.warehouse.following.changes import ChangeLog
 from rtdw_cli.warehouse.records import Frozen, StoredColumn, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
 from rtdw_cli.warehouse.views import TableViews

@@ -9,8 +9,8 @@ import msgspec
 
 from rtdw_cli.serving.stage.settings import Settings
 from rtdw_cli.warehouse import locks
-from rtdw_cli.warehouse.cursors import Cursor
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.cursors import Cursor
 
 REMEMBERED_CYCLES = 10_000
 _CYCLE = "stage-cycle"

@@ -1,8 +1,8 @@
 """The net changes of a range of `_seq`, as relations of `_op`, `_seq`, `_ts`, the columns and `_ord`."""
 
 from rtdw_cli.stream import types
-from rtdw_cli.warehouse.changes import ChangeLog
 from rtdw_cli.warehouse.era import Era
+from rtdw_cli.warehouse.following.changes import ChangeLog
 from rtdw_cli.warehouse.records import StoredColumn
 from rtdw_cli.warehouse.views import typed
 

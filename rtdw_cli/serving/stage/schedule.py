@@ -12,7 +12,7 @@ from rtdw_cli.serving.stage.drafting import MEMORY
 from rtdw_cli.serving.stage.feed import StagingFeed
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.sql.quoting import union
-from rtdw_cli.warehouse.changes import ChangeLog
+from rtdw_cli.warehouse.following.changes import ChangeLog
 
 _MONDAY = datetime(1970, 1, 5)
 _POLL_SECONDS = 0.1

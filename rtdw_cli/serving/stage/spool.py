@@ -19,9 +19,9 @@ from rtdw_cli.serving.stage.schedule import Runner, Schedule
 from rtdw_cli.stream.events import Batch, Event, Open, Pause, Reject
 from rtdw_cli.stream.reader import ReadOptions
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.load import Loader, Outcome
+from rtdw_cli.warehouse.loading.load import Loader, Outcome
 from rtdw_cli.warehouse.records import REALTIME
-from rtdw_cli.warehouse.sweep import sweep_partition
+from rtdw_cli.warehouse.sweeping.sweep import sweep_partition
 
 _ENTRY = ("stage-spool", "kind")
 _SWEPT_AFTER_ROWS = 100_000

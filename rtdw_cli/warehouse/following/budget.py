@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from rtdw_cli.sql.connection import Connection, make_room, run_with_room
 from rtdw_cli.warehouse.era import Era
-from rtdw_cli.warehouse.turns import sorted_on_disk
+from rtdw_cli.warehouse.following.turns import sorted_on_disk
 from rtdw_cli.warehouse.writing import rows_in
 
 _SAMPLED_FILES = 3

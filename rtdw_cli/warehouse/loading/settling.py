@@ -16,9 +16,9 @@ from rtdw_cli.stream import types
 from rtdw_cli.stream.arrays import mask, whole
 from rtdw_cli.stream.table_reader import lists_name
 from rtdw_cli.warehouse.conversions import converted
-from rtdw_cli.warehouse.donors import NOWHERE, find_donors
 from rtdw_cli.warehouse.era import Era, File
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.loading.donors import NOWHERE, find_donors
 from rtdw_cli.warehouse.lost_rows import may_be_missing
 from rtdw_cli.warehouse.pieces import even_pieces, split
 from rtdw_cli.warehouse.records import BASE, DELTA, REALTIME, StoredColumn

@@ -13,8 +13,8 @@ from rtdw_cli.sql.connection import connect
 from rtdw_cli.warehouse import locks, past
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.merging import WORTH_MERGING, EraSweep, Rewrite
 from rtdw_cli.warehouse.records import DELTA, REALTIME
+from rtdw_cli.warehouse.sweeping.merging import WORTH_MERGING, EraSweep, Rewrite
 
 _MEMORY = "550MB"
 _SMALL_BYTES = 4 << 20

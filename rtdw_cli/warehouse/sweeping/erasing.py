@@ -11,10 +11,10 @@ from rtdw_cli.stream import types
 from rtdw_cli.stream.shape import distinct_names
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.merging import Rewrite
 from rtdw_cli.warehouse.records import CLOSED, StoredColumn, Table
-from rtdw_cli.warehouse.rewriting import delete_rows, rewrite_file, swap, with_erased
 from rtdw_cli.warehouse.snapshot import Snapshot
+from rtdw_cli.warehouse.sweeping.merging import Rewrite
+from rtdw_cli.warehouse.sweeping.rewriting import delete_rows, rewrite_file, swap, with_erased
 from rtdw_cli.warehouse.views import typed
 
 # Given a table and a relation with its columns under their aliases, the part of the relation to erase.

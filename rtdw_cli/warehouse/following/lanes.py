@@ -24,11 +24,11 @@ from rtdw_cli.stream.arrays import INSTANT, Indices, arrow_type
 from rtdw_cli.stream.blocks import block_bytes
 from rtdw_cli.stream.events import DELETE, INSERT, UPDATE, Rows
 from rtdw_cli.stream.shape import Shape
-from rtdw_cli.warehouse.budget import Budget, has_large_rows, row_bytes
-from rtdw_cli.warehouse.conditions import Condition
 from rtdw_cli.warehouse.era import Era
+from rtdw_cli.warehouse.following.budget import Budget, has_large_rows, row_bytes
+from rtdw_cli.warehouse.following.conditions import Condition
+from rtdw_cli.warehouse.following.turns import Chunks, spooled, turns
 from rtdw_cli.warehouse.records import DELTA, REALTIME, Frozen, StoredColumn
-from rtdw_cli.warehouse.turns import Chunks, spooled, turns
 from rtdw_cli.warehouse.views import seen_at
 
 _CHUNK_ROWS = 16_384

@@ -14,9 +14,10 @@ from rtdw_cli.durable import write
 from rtdw_cli.errors import Failure
 from rtdw_cli.stream.events import Reject
 from rtdw_cli.stream.shape import Shape
-from rtdw_cli.warehouse import evolution, locks, rejects
+from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.folder import Warehouse, Written
-from rtdw_cli.warehouse.pending import Part, Pending, PendingTable, Replacement
+from rtdw_cli.warehouse.loading import evolution, rejects
+from rtdw_cli.warehouse.loading.pending import Part, Pending, PendingTable, Replacement
 from rtdw_cli.warehouse.records import DROPPED, REALTIME, REJECTS, Segment, StoredColumn, Table, write_layout
 from rtdw_cli.warehouse.snapshot import Snapshot
 
@@ -187,7 +188,7 @@ class _Draft:
         self._committer.settled_shapes[self._table.name] = shape, self._table
 
     def _fits(self, table: Table, column: StoredColumn, type_: str) -> bool:
-        from rtdw_cli.warehouse import settling
+        from rtdw_cli.warehouse.loading import settling
 
         return settling.fits(
             [self._era(self._files, number) for number in range(len(table.keys))], column, type_
@@ -217,7 +218,7 @@ class _Draft:
         if not part.has_unchanged and (part.shape.key or not part.deletes):
             return [written]
 
-        from rtdw_cli.warehouse import settling
+        from rtdw_cli.warehouse.loading import settling
 
         era, file = self._era(earlier(), era_number), self._as_file(written)
         if part.has_unchanged:
@@ -227,7 +228,7 @@ class _Draft:
         return self._match_deletes(era, part, file)
 
     def _match_deletes(self, era: "Era", part: Part, file: "File") -> list[Written]:
-        from rtdw_cli.warehouse import settling, strays
+        from rtdw_cli.warehouse.loading import settling, strays
 
         def is_whole(written: list[Written]) -> bool:
             return sum(segment.deletes for segment, _ in written) == part.deletes
@@ -255,7 +256,7 @@ class _Draft:
             self._evolve(part.shape, replaced=True)
             contents += self._settle(part, partial(self._as_files, contents))
         if had_rows:
-            from rtdw_cli.warehouse import settling
+            from rtdw_cli.warehouse.loading import settling
 
             era = self._era(self._files, old_era)
             compared: list[File] = []

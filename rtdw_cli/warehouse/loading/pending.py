@@ -15,8 +15,8 @@ from rtdw_cli.stream import types
 from rtdw_cli.stream.arrays import INSTANT, Indices, mask
 from rtdw_cli.stream.events import Rows
 from rtdw_cli.stream.shape import Shape
-from rtdw_cli.warehouse import parquet
-from rtdw_cli.warehouse.log_rows import file_names, log_rows
+from rtdw_cli.warehouse.loading import parquet
+from rtdw_cli.warehouse.loading.log_rows import file_names, log_rows
 
 _MEMORY_BYTES = 24 << 20
 _PART_ROWS = 2_000_000

@@ -12,7 +12,7 @@ from rtdw_cli.errors import BadData, Failure, TryAgain
 from rtdw_cli.stream.arrays import Indices
 from rtdw_cli.stream.events import Batch, Commit, Open, Rows
 from rtdw_cli.warehouse.catalog import Catalog
-from rtdw_cli.warehouse.pending import Pending
+from rtdw_cli.warehouse.loading.pending import Pending
 from rtdw_cli.warehouse.records import HELD, REJECTS, SourceRecord
 
 

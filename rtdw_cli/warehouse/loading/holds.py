@@ -17,7 +17,7 @@ from rtdw_cli.stream.events import Hold, Resume
 from rtdw_cli.stream.shape import Shape
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.pending import Part, Pending, PendingTable, Replacement
+from rtdw_cli.warehouse.loading.pending import Part, Pending, PendingTable, Replacement
 from rtdw_cli.warehouse.records import HELD
 
 

@@ -27,18 +27,18 @@ from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.events import Batch, Commit, Declared, Pause, Truncate
 from rtdw_cli.stream.shape import Shape
 from rtdw_cli.stream.spelling import as_text
-from rtdw_cli.warehouse.budget import MEMORY, Budget
-from rtdw_cli.warehouse.conditions import Condition, MissingColumn
-from rtdw_cli.warehouse.contents import present_rows
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.lanes import Lane, shape_of
+from rtdw_cli.warehouse.following.budget import MEMORY, Budget
+from rtdw_cli.warehouse.following.conditions import Condition, MissingColumn
+from rtdw_cli.warehouse.following.contents import present_rows
+from rtdw_cli.warehouse.following.lanes import Lane, shape_of
+from rtdw_cli.warehouse.following.turns import turns
 from rtdw_cli.warehouse.missing import no_table
 from rtdw_cli.warehouse.past import check_horizon
 from rtdw_cli.warehouse.query import explain
 from rtdw_cli.warehouse.records import Table
 from rtdw_cli.warehouse.snapshot import Snapshot
-from rtdw_cli.warehouse.turns import turns
 
 Change = Declared | Truncate | Batch
 

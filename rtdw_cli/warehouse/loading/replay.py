@@ -12,11 +12,12 @@ from rtdw_cli.sql.quoting import identifier, literal
 from rtdw_cli.stream.arrays import Mask, whole
 from rtdw_cli.stream.events import Batch, Event, Rows
 from rtdw_cli.stream.reader import Reader, ReadOptions
-from rtdw_cli.warehouse import locks, rejects
-from rtdw_cli.warehouse.changes import ChangeLog
+from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.load import Loader
+from rtdw_cli.warehouse.following.changes import ChangeLog
+from rtdw_cli.warehouse.loading import rejects
+from rtdw_cli.warehouse.loading.load import Loader
 from rtdw_cli.warehouse.records import REJECTS
 from rtdw_cli.warehouse.snapshot import Snapshot
 

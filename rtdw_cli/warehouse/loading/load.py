@@ -17,13 +17,13 @@ from rtdw_cli.stream.events import Batch, Declared, Event, Hold, Open, Pause, Re
 from rtdw_cli.stream.formats.envelopes import VERSIONS_TABLE
 from rtdw_cli.stream.reader import cut_short
 from rtdw_cli.stream.shape import Shape
-from rtdw_cli.warehouse import holds, rejects
-from rtdw_cli.warehouse.commit import Committer
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.folding import Folder
-from rtdw_cli.warehouse.pending import Pending
+from rtdw_cli.warehouse.loading import holds, rejects
+from rtdw_cli.warehouse.loading.commit import Committer
+from rtdw_cli.warehouse.loading.folding import Folder
+from rtdw_cli.warehouse.loading.pending import Pending
+from rtdw_cli.warehouse.loading.sources import OpenSource, Sources
 from rtdw_cli.warehouse.records import HELD, REJECTS
-from rtdw_cli.warehouse.sources import OpenSource, Sources
 
 _LONGEST_DELAY = 0.25  # seconds for which whole transactions may wait for others, while input is plentiful
 _DELAY_A_TABLE = 0.004  # or, for a commit to hundreds of tables, several times what that takes
@@ -101,7 +101,7 @@ class Loader:
         return self.outcome
 
     def _delete_outdated(self) -> None:
-        from rtdw_cli.warehouse.versions import outdated_rows  # it needs DuckDB, which few loads do
+        from rtdw_cli.warehouse.loading.versions import outdated_rows  # it needs DuckDB, which few loads do
 
         pending = Pending(self._warehouse.new_file)
         for rows in outdated_rows(self._warehouse, self._prefix):

@@ -8,8 +8,8 @@ from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.conversions import converted
 from rtdw_cli.warehouse.era import Era, File
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.merging import Rewrite
 from rtdw_cli.warehouse.records import BASE, REALTIME, Table, read_layout
+from rtdw_cli.warehouse.sweeping.merging import Rewrite
 from rtdw_cli.warehouse.writing import write_segment
 
 

@@ -13,8 +13,8 @@ from rtdw_cli.stream.formats import FormatOptions
 from rtdw_cli.stream.formats.decoder import Block, Decoder, Origin, open_decoder
 from rtdw_cli.stream.reader import Reader, ReadOptions
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.load import Loader, Outcome
-from rtdw_cli.warehouse.sources import check_warehouse
+from rtdw_cli.warehouse.loading.load import Loader, Outcome
+from rtdw_cli.warehouse.loading.sources import check_warehouse
 
 _SAVE_IT = "If the input is whole all the same, save it in a file and load that."
 

@@ -8,9 +8,9 @@ import pyarrow as pa
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.stream.arrays import arrow_type
 from rtdw_cli.stream.events import INSERT, Rows
-from rtdw_cli.warehouse.budget import row_bytes
 from rtdw_cli.warehouse.era import Era
-from rtdw_cli.warehouse.lanes import columns_of, shape_of
+from rtdw_cli.warehouse.following.budget import row_bytes
+from rtdw_cli.warehouse.following.lanes import columns_of, shape_of
 
 _CHUNK_BYTES = 4 << 20
 

@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rtdw_cli.warehouse import locks, parquet
+from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.folder import Warehouse, Written
+from rtdw_cli.warehouse.loading import parquet
 from rtdw_cli.warehouse.records import REALTIME, Segment, Table, read_layout
 from rtdw_cli.warehouse.tiers import crowded
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.events import DELETE, Rows
 from rtdw_cli.stream.formats.envelopes import VERSION_COLUMN, VERSIONS_TABLE
-from rtdw_cli.warehouse.budget import MEMORY
-from rtdw_cli.warehouse.contents import present_rows
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.budget import MEMORY
+from rtdw_cli.warehouse.following.contents import present_rows
 
 
 def outdated_rows(warehouse: Warehouse, prefix: str) -> Iterator[Rows]:

@@ -6,11 +6,11 @@ from rtdw_cli.errors import TryAgain
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.merging import Rewrite
 from rtdw_cli.warehouse.records import CLOSED, REALTIME, Frozen, Table
-from rtdw_cli.warehouse.rewriting import no_load, rewrite_file, swap, with_erased
 from rtdw_cli.warehouse.snapshot import Snapshot
-from rtdw_cli.warehouse.sweep import merge_fully
+from rtdw_cli.warehouse.sweeping.merging import Rewrite
+from rtdw_cli.warehouse.sweeping.rewriting import no_load, rewrite_file, swap, with_erased
+from rtdw_cli.warehouse.sweeping.sweep import merge_fully
 from rtdw_cli.warehouse.views import seen_at
 
 

@@ -1,0 +1,1 @@
+"""Writing to the warehouse: `load` fills a `Pending` from the stream, and `commit` stores it."""

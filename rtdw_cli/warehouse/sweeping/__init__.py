@@ -1,0 +1,1 @@
+"""Rewriting stored files: the sweep, and taking out what is erased or has expired."""
