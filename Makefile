@@ -32,7 +32,7 @@ test: install ## Run the tests; ARGS='-k sweep' goes to pytest
 	$(BIN)/python -m pytest -ra $(ARGS)
 
 test-all: install ## Run the tests with their further seeds and variants
-	$(BIN)/python -m pytest -ra -m '' $(ARGS)
+	RTDW_TEST_COLD=1 $(BIN)/python -m pytest -ra -m '' $(ARGS)
 
 test-postgres: install $(POSTGRES)/bin/postgres ## Run the tests that use PostgreSQL on conda-forge's; PG=14
 	RTDW_TEST_PG_BIN="$(abspath $(POSTGRES))/bin" $(BIN)/python -m pytest -ra $(POSTGRES_TESTS) $(ARGS)

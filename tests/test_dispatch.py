@@ -10,6 +10,7 @@ import re
 import signal
 import subprocess
 import time
+from contextlib import closing
 from email.utils import formatdate
 from http import HTTPStatus
 
@@ -289,7 +290,8 @@ def test_a_webhook_goes_through_the_usual_proxy_unless_it_is_local_or_exempt(rtd
     def send(url):
         subscribe(rtdw, hook={"webhook": url})
         [subscription] = read_subscriptions(rtdw.folder / "subs.toml")
-        subscription.target.send(targets.Message("key", b"{}\n"))
+        with closing(subscription.target) as target:
+            target.send(targets.Message("key", b"{}\n"))
 
     with Receiver() as proxy, Receiver() as server:
         for scheme in ("http", "https"):

@@ -5,6 +5,8 @@ import time
 from collections import Counter
 from decimal import Decimal
 
+import pytest
+
 from tests.toolkit import eventually, parse
 
 BY_CITY = "select city, sum(total) as total from orders group by city"
@@ -174,6 +176,7 @@ def test_plain_copies_follow_random_changes_without_rewriting(rtdw):
             assert {name: each["rows"] for name, each in listed(rtdw).items()} == sizes
 
 
+@pytest.mark.thorough
 def test_readers_see_whole_marts_through_sweeps_and_kills(rtdw):
     load(rtdw, [order(1)])
     rtdw.run("mart", "add", "big", "select range as n, epoch_us(now()) as made from range(200000), orders")

@@ -111,7 +111,7 @@ FEEDS = ["debezium", "maxwell", "canal", "wal2json", "wal2json_v1", "singer"]
 
 SERVED = ["postgres", *mysql.FLAVOURS, "postgres-poll", "mariadb-poll"]
 KINDS = ["sqlite", *SERVED, "file", "rtdw", *FEEDS]
-VARIANTS = ["mariadb-poll", "wal2json_v1"]
+VARIANTS = ["mariadb-poll", "wal2json_v1", "canal"]
 
 
 @pytest.fixture(params=[*(each for each in KINDS if each not in VARIANTS), *thorough(*VARIANTS)])

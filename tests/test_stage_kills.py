@@ -99,6 +99,7 @@ def grab(folder, received, may_repeat=()):
 
 
 @pytest.mark.parametrize("clears_drafts", [False, True])
+@pytest.mark.thorough
 def test_a_kill_at_any_step_loses_and_doubles_nothing(rtdw, stage, clears_drafts):
     load(rtdw, 1)
     shutil.copytree(rtdw.warehouse, rtdw.folder / "before")

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import warm_query
+
 ROOT = Path(__file__).parent.parent
 PUBLIC_DATA = Path(os.environ.get("RTDW_TEST_DATA", ROOT.parent / "shared" / "data"))
 
@@ -97,7 +99,10 @@ class Toolkit:
         return self.run("load", *arguments, stdin=ndjson(lines), status=status)
 
     def query(self, sql, *arguments):
-        return parse(self.run("query", sql, *arguments).stdout)
+        if os.environ.get("RTDW_TEST_COLD"):
+            return parse(self.run("query", sql, *arguments).stdout)
+        command = ["rtdw-query", sql, *map(str, arguments)]
+        return parse(self._checked(warm_query.run(command, self.folder, self.env), 0).stdout)
 
     def rows(self, sql, *arguments):
         return [tuple(row.values()) for row in self.query(sql, *arguments)]
@@ -109,6 +114,9 @@ class Toolkit:
     def _finish(self, command, stdin, status):
         data = stdin if isinstance(stdin, bytes) else stdin.encode()
         result = subprocess.run(command, input=data, capture_output=True, cwd=self.folder, env=self.env)
+        return self._checked(result, status)
+
+    def _checked(self, result, status):
         result.stdout, result.stderr = (
             text.decode(errors="surrogateescape") for text in (result.stdout, result.stderr)
         )

@@ -3,6 +3,8 @@
 import re
 import threading
 
+import pytest
+
 from tests.mysql.conftest import only_on
 from tests.mysql.server import numbers
 from tests.toolkit import public_file
@@ -35,6 +37,7 @@ def test_snapshot_then_changes(pipeline, db, rtdw):
     assert {line["_op"] for line in pipeline.sync().lines} == {"open", "commit"}
 
 
+@pytest.mark.thorough
 def test_chinook_equals_its_source(pipeline, db, rtdw):
     script = public_file("chinook/Chinook_MySql.sql").read_text(encoding="utf-8-sig")
     tables, rows = re.split(r"(?=INSERT INTO)", script.split("USE `Chinook`;")[1], maxsplit=1)

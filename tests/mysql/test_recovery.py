@@ -118,6 +118,7 @@ def test_a_purged_or_reset_log_asks_for_resync(pipeline, db, rtdw, server):
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
+@pytest.mark.thorough
 def test_failing_over_to_a_replica_then_losing_ids_and_checksums(flavour, started, rtdw):
     require(program(flavour), flavour)
     primary = started(flavour)

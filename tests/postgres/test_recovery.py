@@ -139,6 +139,7 @@ def test_following_outlasts_the_server(own_server, rtdw):
     assert "can't connect" in rtdw.run("capture", db.url, status=75).stderr
 
 
+@pytest.mark.thorough
 def test_pgbench_with_everything_killed_at_random(pipeline, db, rtdw):
     chance = random.Random(2)
     rtdw.shell(db.line("pgbench", "-i", "-q"))

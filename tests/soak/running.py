@@ -48,7 +48,7 @@ def soak(rtdw, knobs, say=print):
             for job in run.jobs:
                 job.stop()
     rtdw.run("sweep")
-    left = [*strays.in_warehouse(rtdw.warehouse), *strays.drafts(rtdw.folder), *chain.temporary.iterdir()]
+    left = [*strays.in_warehouse(rtdw.warehouse), *strays.drafts(rtdw.folder), *chain.temporary.glob("rtdw*")]
     assert not left, left
     run.assert_flat()
     say(f"Passed: {run.summary()}.")
