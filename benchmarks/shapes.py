@@ -7,6 +7,7 @@ part of the matrix: `SHAPES=wide,deep COMMANDS=load,sweep make bench ONLY=shapes
 import json
 import os
 import shlex
+import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -79,7 +80,9 @@ def bench_matrix(bench: Bench) -> None:
         shape = SHAPES[name]._replace(count=bench.scaled(SHAPES[name].count))
         size = _prepare(bench, shape)
         for job in _jobs(bench, shape):
-            matrix.setdefault(job.name, {})[shape.title] = Cell(bench.measure(job, runs=1)[0], size)
+            (timing,) = bench.measure(job, runs=1)
+            print(f"{job.name} on {shape.title}: {timing}", file=sys.stderr)
+            matrix.setdefault(job.name, {})[shape.title] = Cell(timing, size)
         bench.shell("rm -rf ./*")
     print(f"\n## shapes: time a byte over that on the orders, and peak MB\n\n{_markdown(matrix)}")
     for command, cells in matrix.items():
