@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rtdw_cli.faults import fault_point
 
-_FEW_FILES = 500  # for more, flushing their whole file system is quicker than flushing each
+_FEW_FILES = 100  # for more, flushing their whole file system is quicker than flushing each
 
 
 def write(path: Path, data: bytes) -> None:
@@ -41,6 +41,16 @@ def sync(path: Path) -> None:
     with _opened(path) as descriptor:
         fault_point("sync", path)
         os.fsync(descriptor)
+
+
+def sync_all(paths: Collection[Path]) -> None:
+    """As `sync`, for any number of files and folders, in no order."""
+    if len(paths) <= _FEW_FILES:
+        for path in paths:
+            sync(path)
+        return
+    for path in {path.stat().st_dev: path for path in paths}.values():
+        _sync_file_system(path)
 
 
 def sync_stdout() -> None:
@@ -80,9 +90,7 @@ def move(draft: Path, path: Path) -> None:
 def move_all(drafts: Path, names: Collection[str], folder: Path) -> None:
     """As `move`, for many files of one folder. Each is whole, but they don't arrive together."""
     if len(names) > _FEW_FILES:
-        with _opened(drafts) as descriptor:
-            fault_point("sync", drafts)
-            _call_linux("syncfs", drafts, descriptor)  # os.sync would not tell of a failure
+        _sync_file_system(drafts)
     else:
         for name in names:
             sync(drafts / name)
@@ -124,6 +132,12 @@ def _opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
         raise
     finally:
         os.close(descriptor)
+
+
+def _sync_file_system(path: Path) -> None:
+    with _opened(path) as descriptor:
+        fault_point("sync", path)
+        _call_linux("syncfs", path, descriptor)  # os.sync would not tell of a failure
 
 
 def _write_half(descriptor: int, data: memoryview) -> None:
