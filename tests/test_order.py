@@ -4,6 +4,7 @@ import random
 import signal
 import subprocess
 import time
+from collections import deque
 from contextlib import closing
 from datetime import UTC, datetime
 from itertools import count
@@ -117,6 +118,55 @@ def test_parents_come_first_and_leave_last(rtdw, schema, flags):
         "c2",
         "o2",
     ]
+
+
+def small_transactions(size):
+    """For each source, its transactions as (time, row). A few parents are late, and a few are deleted."""
+    chance, born, crm, shop = random.Random(size), 1, [(0, customer(0))], []
+    for number in range(size):
+        moment, luck = 1 + number // 3 / 64, chance.random()
+        if luck < 0.3:
+            crm.append((moment, customer(born)))
+            born += 1
+        elif luck < 0.302:
+            crm.append((moment, customer(chance.randrange(born), "delete")))
+        else:
+            parent = born + 2 if luck > 0.998 and number < size - 100 else chance.randrange(born)
+            shop.append((moment, order(number, chance.choice([parent, str(parent), None]))))
+    return crm, shop
+
+
+def merged_by_the_rules(crm, shop):
+    crm, shop, known, merged = deque(crm), deque(shop), {"None"}, []
+    while crm and shop:
+        (crm_time, parent), (shop_time, child) = crm[0], shop[0]
+        is_due = shop_time <= crm_time + 0.05 * (parent["_op"] == "delete")
+        if is_due and str(child["customer_id"]) in known:
+            merged.append(shop.popleft())
+        else:
+            known.add(str(parent["id"]))
+            merged.append(crm.popleft())
+    return [f"{row['_table'][0]}{row['id']}" for _, row in [*merged, *crm, *shop]]
+
+
+@pytest.mark.parametrize("size", [6000, *thorough(60_000)])
+def test_many_small_transactions_keep_to_the_same_rules(rtdw, size):
+    crm, shop = small_transactions(size)
+    streams = [
+        opening(name) + [line for moment, row in each for line in commit(name, moment, row)]
+        for name, each in (("crm", crm), ("shop", shop))
+    ]
+    output = merge(rtdw, *streams, REFERENCE).stdout
+    assert rows(output) == merged_by_the_rules(crm, shop)
+    assert sorted(output.splitlines()) == sorted(ndjson(streams[0] + streams[1]).splitlines())
+
+
+def test_a_delay_stops_in_the_midst_of_a_backlog(live):
+    merger, now = live("--delay 1h"), time.time()
+    times = [now - 7200 + number for number in range(200)] + [now] * 50
+    merger.send("crm", commit("crm", now))
+    merger.send("shop", [line for id_, at in enumerate(times) for line in commit("shop", at, order(id_, 1))])
+    merger.await_rows(*(f"o{number}" for number in range(200)))
 
 
 def test_an_orphan_is_named_and_kept_for_the_next_run(rtdw):

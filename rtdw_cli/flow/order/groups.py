@@ -3,7 +3,6 @@
 import os
 import tempfile
 from bisect import bisect_left
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import IO, Any, NamedTuple
@@ -12,7 +11,7 @@ import msgspec
 import numpy as np
 
 from rtdw_cli.flow.order.keys import Columns, Key, Keys, parse_keys
-from rtdw_cli.stream.arrays import offsets_of
+from rtdw_cli.stream.arrays import Indices, offsets_of
 from rtdw_cli.stream.events import Commit, Hold, Open
 from rtdw_cli.stream.routing import Routed, route
 
@@ -70,41 +69,55 @@ class Block:
 
 
 class Piece(NamedTuple):
-    """A group's share of a block."""
+    """Some lines of a block."""
 
     block: Block
     start: int  # in bytes
     stop: int
-    rows: dict[str, tuple[int, int]]  # for each table, a range among its rows in the block
+    lines: range
+    tables: set[str]  # that have rows in it
 
     def keys(self, table: str, columns: Columns) -> set[Key]:
-        if table not in self.rows:
-            return set()
-        first, last = self.rows[table]
-        keys = set(self.block.keys(table, columns).written[first:last])
+        keys = set(self.placed_keys(table, columns)[1])
         keys.discard(None)
         return keys
 
-    def deletes(self, table: str, columns: Columns) -> bool:
-        if table not in self.rows:
-            return False
-        deletes, (first, last) = self.block.keys(table, columns).deletes, self.rows[table]
-        return bisect_left(deletes, first) < bisect_left(deletes, last)
+    def placed_keys(self, table: str, columns: Columns) -> tuple[list[int], list[Key]]:
+        """The line and the key of each of a table's rows."""
+        if table not in self.tables:
+            return [], []
+        keys = self.block.keys(table, columns)
+        own = self._among(keys.lines)
+        return keys.lines[own], keys.written[own]
+
+    def deletes(self, table: str, columns: Columns) -> list[int]:
+        """Their lines."""
+        lines = self.block.keys(table, columns).deletes if table in self.tables else []
+        return lines[self._among(lines)]
+
+    def _among(self, lines: list[int]) -> slice:
+        return slice(bisect_left(lines, self.lines.start), bisect_left(lines, self.lines.stop))
 
 
-def cut(block: Block, stops: list[int]) -> Iterator[tuple[Piece, bytes]]:
-    """The piece before each of the given lines, with that line. The last piece has none after it."""
-    routed, data = block.routed, block.data
-    edges = np.array([*stops, len(routed.lines)])
-    offsets = np.append(offsets_of(routed.lines), [len(data)])
-    counts = [(name or "", [0, *np.searchsorted(rows, edges).tolist()]) for name, rows in routed.rows.items()]
-    start = 0
-    for turn, (stop, end) in enumerate(np.column_stack([offsets[edges], offsets[edges + 1]]).tolist()):
-        rows = {
-            name: (count[turn], count[turn + 1]) for name, count in counts if count[turn] < count[turn + 1]
-        }
-        yield Piece(block, start, stop, rows), data[stop:end]
-        start = end
+class Cutter:
+    """Cuts a block into pieces, at a cost that doesn't grow with the tables that the rest of it has."""
+
+    def __init__(self, block: Block) -> None:
+        routed, self._block, self.data = block.routed, block, block.data
+        self.offsets: Indices = offsets_of(routed.lines).astype(np.int64)
+        self._names = [name or "" for name in routed.rows]
+        self._codes = np.full(len(routed.lines), -1, np.int32)
+        for code, places in enumerate(routed.rows.values()):
+            self._codes[places] = code
+
+    def piece(self, start: int, stop: int) -> Piece:
+        """From one line up to another."""
+        tables = {self._names[code] for code in set(self._codes[start:stop].tolist()) if code >= 0}
+        offset = self.offsets.item
+        return Piece(self._block, offset(start), offset(stop), range(start, stop), tables)
+
+    def line(self, place: int) -> bytes:
+        return self.data[self.offsets.item(place) : self.offsets.item(place + 1)]
 
 
 class Stage(NamedTuple):
@@ -145,7 +158,7 @@ class Group:
             self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 (its blocks keep it open)
             self.pieces[-1].block.spill(self._file)
         self.pieces.append(piece)
-        self.tables.update(piece.rows)
+        self.tables.update(piece.tables)
         self.size += piece.stop - piece.start
 
     def absorb(self, later: "Group") -> None:
@@ -160,13 +173,13 @@ class Group:
             self.line = msgspec.json.encode(self.end) + b"\n"
 
     def first_row_time(self) -> float | None:
-        for block, start, stop, rows in self.pieces:
-            for line in block.data[start:stop].splitlines() if rows else ():
+        for block, start, stop, _, tables in self.pieces:
+            for line in block.data[start:stop].splitlines() if tables else ():
                 try:
                     if (time := seconds(msgspec.json.decode(line, type=_Stamped).ts)) is not None:
                         return time - self.clock_offset
                 except ValueError:
                     continue  # the loader will say what is wrong with it
-            if rows:
+            if tables:
                 break
         return None

@@ -22,8 +22,9 @@ _MOST_DIGITS = 18
 class Keys(NamedTuple):
     """For each of a table's rows in a block."""
 
+    lines: list[int]
     written: list[Key]  # null for a delete, and where a part is null or absent
-    deletes: list[int]  # which of the rows are
+    deletes: list[int]  # the lines of those
 
 
 @cache
@@ -72,7 +73,7 @@ def _integers(routed: Routed, places: Indices, column: str) -> Indices | None:
 def parse_keys(routed: Routed, table: str, columns: Columns) -> Keys:
     places = routed.rows[table]
     if not columns[1:] and (integers := _integers(routed, places, columns[0])) is not None:
-        return Keys(integers.tolist(), [])
+        return Keys(places.tolist(), integers.tolist(), [])
     rows, bad = decode_lines(routed.pick(places), _decoder(columns))
     for index in sorted(bad):  # the loader will say what is wrong with them
         rows.insert(index, _decoder(columns).decode(b"{}"))
@@ -82,4 +83,4 @@ def parse_keys(routed: Routed, table: str, columns: Columns) -> Keys:
     deletes = [index for index, op in enumerate(ops) if op == "delete"] if "delete" in ops else []
     for index in deletes:
         written[index] = None
-    return Keys(written, deletes)
+    return Keys(places.tolist(), written, places[deletes].tolist())

@@ -8,22 +8,24 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import pairwise
+
+import numpy as np
 
 from rtdw_cli.errors import BadData
-from rtdw_cli.flow.order.groups import MEMORY_BYTES, Block, Group, Stage, cut, seconds
+from rtdw_cli.flow.order.groups import MEMORY_BYTES, Block, Cutter, Group, Stage, seconds
 from rtdw_cli.flow.order.references import References
+from rtdw_cli.flow.order.runs import Backlog, Run, ordinary_commits
 from rtdw_cli.stream.blocks import STDIN, Input
 from rtdw_cli.stream.events import Commit, Hold, Open, Resume, Schema, Truncate
 from rtdw_cli.stream.routing import ControlLine
-
-_GROUP_BYTES = 4 << 10  # what holding a group costs, apart from its lines
 
 
 class Lane:
     def __init__(self, path: str, references: References, bell: int) -> None:
         """A byte is written to `bell` whenever there is something to pull."""
         self.path = "stdin" if path == STDIN else path
-        self.groups: deque[Group] = deque()
+        self.groups = Backlog()
         self.opens: dict[str, Open] = {}
         self.watermark = -math.inf  # nothing older is still to be read
         self.heard_at = time.time()
@@ -31,7 +33,6 @@ class Lane:
         self._references = references
         self._unfinished = Group()
         self._clock_offsets: dict[str, float] = {}
-        self._held = 0
         self._blocks: queue.Queue[Block | Exception | None] = queue.Queue(2)
         threading.Thread(target=self._read, args=(path, bell), daemon=True).start()
 
@@ -42,12 +43,12 @@ class Lane:
     @property
     def is_full(self) -> bool:
         """Then it is not read, so its capture waits, and the source keeps the rest."""
-        return len(self.groups) > 1 and self._held > MEMORY_BYTES
+        return self.groups.size > MEMORY_BYTES and self.groups.has_several
 
     @property
     def head(self) -> Group:
         """The group that is next, whole or not."""
-        return self.groups[0] if self.groups else self._unfinished
+        return self.groups.first if self.groups else self._unfinished
 
     @property
     def follows(self) -> bool:
@@ -71,12 +72,6 @@ class Lane:
             self._take(block, on_open)
         return True
 
-    def pop(self, index: int = 0) -> Group:
-        group = self.groups[index]
-        del self.groups[index]
-        self._held = max(self._held - group.size - _GROUP_BYTES, 0)
-        return group
-
     def _read(self, path: str, bell: int) -> None:
         def hand_over(item: Block | Exception | None) -> None:
             self._blocks.put(item)
@@ -93,14 +88,18 @@ class Lane:
             hand_over(error)
 
     def _take(self, block: Block, on_open: Callable[["Lane", Open, bytes], None]) -> None:
-        routed = block.routed
-        ends: dict[int, Commit | Open | Hold] = dict(
-            zip(routed.commit_lines.tolist(), routed.commits, strict=True)
-        )
+        routed, cutter = block.routed, Cutter(block)
+        odd, stated = ordinary_commits(routed)
+        # By its line, each commit that is in no run, and the commits of the run that follows it.
+        ends: dict[int, Commit | Open | Hold] = {}
+        runs: dict[int, range] = {}
+        for number, next_odd in pairwise([*odd.tolist(), len(routed.commits)]):
+            place = routed.commit_lines.item(number)
+            ends[place], runs[place] = routed.commits[number], range(number + 1, next_odd)
         ends |= {place: line for place, line in routed.controls.items() if isinstance(line, Open | Hold)}
-        controls, stops = deque(sorted(routed.controls.items())), sorted(ends)
-        for stop, (piece, line) in zip([*stops, len(routed.lines)], cut(block, stops), strict=True):
-            end = ends.get(stop)
+        controls, start = deque(sorted(routed.controls.items())), 0
+        for stop in [*sorted(ends), len(routed.lines)]:
+            end, piece, start = ends.get(stop), cutter.piece(start, stop), stop + 1
             if not self.opens and (
                 isinstance(end, Commit | Hold) or block.data[piece.start : piece.stop].strip()
             ):
@@ -112,15 +111,20 @@ class Lane:
             while controls and controls[0][0] < stop:
                 self._note(controls.popleft()[1])
             if isinstance(end, Commit):
-                self._commit(end, line)
+                self._commit(end, cutter.line(stop))
+                if run := runs[stop]:
+                    edges = routed.commit_lines[run.start - 1 : run.stop] + 1
+                    offset, start = self._clock_offsets[end.source], edges.item(-1)
+                    times = np.maximum.accumulate(stated[run.start : run.stop] - offset).clip(self.watermark)
+                    self._run(Run(cutter, routed.commits, run.start, edges, times, offset, self.heard_at))
             elif isinstance(end, Hold):
                 self._hold(end)
             elif end:
                 self._unfinished = Group(resumes=end.resumes)  # an open line abandons them
                 if end.source in self.opens and self.groups:
-                    self._queue(Group(end, line, time=self.watermark))
+                    self.groups.append(Group(end, cutter.line(stop), time=self.watermark))
                 else:
-                    on_open(self, end, line)
+                    on_open(self, end, cutter.line(stop))
                     self._clock_offsets.setdefault(end.source, self._references.clock_offset(end.source))
                 self.opens[end.source] = end
 
@@ -158,8 +162,9 @@ class Lane:
             self.watermark = max(self.watermark, group.first_row_time() or group.arrived)
         group.time = self.watermark
         self._references.note_writer(self.opens[source], group.tables)
-        self._queue(group)
-
-    def _queue(self, group: Group) -> None:
         self.groups.append(group)
-        self._held += group.size + _GROUP_BYTES
+
+    def _run(self, run: Run) -> None:
+        self.watermark = run.times.item(-1)
+        self._references.note_writer(self.opens[run.source], run.tables)
+        self.groups.append(run)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rtdw_cli.amounts import short_time
 from rtdw_cli.errors import TryAgain, UsageError
+from rtdw_cli.flow.order.bulk import Bulk
 from rtdw_cli.flow.order.groups import Group
 from rtdw_cli.flow.order.lanes import Lane
 from rtdw_cli.flow.order.outlet import Outlet
@@ -19,6 +20,7 @@ from rtdw_cli.stream.events import Commit, Open
 
 Warn = Callable[[str, str | None], None]
 
+_SINGLE_STEPS = 32  # between tries in bulk, so that those which fail cost little
 _TICK_SECONDS = 0.05
 _REPEAT_SECONDS = 60
 _DOUBT_SECONDS = 10  # a follower has no end at which to say that a reference matched nothing
@@ -51,6 +53,7 @@ class Merger:
         os.set_blocking(rope, False)
         self._lanes = [Lane(path, self._references, rope) for path in paths]
         self._outlet = Outlet(stored)
+        self._bulk = Bulk(self._lanes, self._references, self._outlet, options.tolerance)
         self._orphaned: dict[Lane, Orphans] = {}
         self._stalled: list[Lane] = []
         self._warned_at: dict[str, float] = {}
@@ -60,12 +63,14 @@ class Merger:
     def run(self) -> None:
         while not all(lane.has_ended and not lane.groups for lane in self._lanes):
             pulled = [lane.pull(self._open) for lane in self._lanes]
-            passed = False
+            steps = 0
             while self._step():
-                passed = True
+                steps += 1
+                if steps % _SINGLE_STEPS == 0:
+                    self._pass_many()
             self._pass_holds()
             self._outlet.flush()
-            if any(pulled) or passed:
+            if any(pulled) or steps:
                 self._busy_at = time.time()
             elif not self._give_way():
                 self._check_hope()
@@ -77,10 +82,12 @@ class Merger:
 
     def _step(self) -> bool:
         self._now, self._orphaned, self._stalled = time.time(), {}, []
-        waiting = sorted((lane for lane in self._lanes if lane.groups), key=lambda lane: lane.groups[0].time)
+        waiting = sorted(
+            (lane for lane in self._lanes if lane.groups), key=lambda lane: lane.groups.first.time
+        )
         yielding: list[Lane] = []
         for lane in waiting:
-            group = lane.groups[0]
+            group = lane.groups.first
             if self._options.delay and self._now < group.time + self._options.delay:
                 return False
             if not group.pieces:
@@ -94,7 +101,7 @@ class Merger:
                     return True
                 continue
             children = self._references.bereaved(group)
-            if children or self._references.may_gain_parents(group):
+            if children or self._references.may_gain_parents(group.tables):
                 self._stalled = self._behind(lane, group.time + self._options.tolerance)
                 if self._stalled:
                     return False
@@ -102,6 +109,10 @@ class Merger:
                 return self._pass(lane)
             yielding.append(lane)
         return bool(yielding) and self._pass(yielding[0])
+
+    def _pass_many(self) -> None:
+        unfinished = [lane for lane in self._lanes if not lane.has_ended or self._is_broken(lane)]
+        self._bulk.advance(unfinished, self._now - self._options.delay if self._options.delay else math.inf)
 
     def _pass_holds(self) -> None:
         """No one sees what is held, so it keeps no order. But a later run can't check its parents."""
@@ -111,7 +122,7 @@ class Merger:
                 continue
             others = (other for other in self._lanes if other is not lane)
             is_unheard = any(other.watermark == -math.inf and not other.has_ended for other in others)
-            if not (is_unheard and self._references.may_gain_parents(group)):
+            if not (is_unheard and self._references.may_gain_parents(group.tables)):
                 self._outlet.hold(group)
 
     def _behind(self, own: Lane, moment: float) -> list[Lane]:
@@ -126,7 +137,7 @@ class Merger:
             and not self._awaits_parents(lane)
         ]
         for lane in list(behind):
-            if self._now - min(lane.heard_at, self._free_at(own.groups[0])) > self._options.max_wait:
+            if self._now - min(lane.heard_at, self._free_at(own.groups.first)) > self._options.max_wait:
                 self._warn_at_times(
                     f"past {lane.name}", f"going on without {lane.name}, which is behind.", None
                 )
@@ -139,7 +150,7 @@ class Merger:
 
     def _children_change_first(self, own: Lane, children: list[str]) -> bool:
         """Deletes go the other way round: within the tolerance, a parent leaves after its children."""
-        limit = own.groups[0].time + self._options.tolerance
+        limit = own.groups.first.time + self._options.tolerance
         for lane in self._lanes:
             for group in lane.groups if lane is not own else ():
                 if not group.tables.isdisjoint(children) and (group.first_row_time() or group.time) <= limit:
@@ -150,21 +161,22 @@ class Merger:
 
     def _joins_next(self, lane: Lane, orphans: Orphans) -> bool:
         """A later parent from the child's own source can't overtake it, but can share its commit."""
-        group, later = lane.groups[0], lane.groups[1] if len(lane.groups) > 1 else None
+        groups = iter(lane.groups)
+        group, later = next(groups), next(groups, None)
         if not (later and isinstance(later.end, Commit) and later.source == group.source):
             return False
         if not self._references.is_written_by(orphans.link.parent, group.source):
             return False
-        group.absorb(lane.pop(1))
+        lane.groups.join_first_two()
         return True
 
     def _give_way(self) -> bool:
         """With nothing else to do, stop waiting for parents that are overdue or can no longer come."""
         for lane, orphans in self._orphaned.items():
-            is_overdue = self._now - self._free_at(lane.groups[0]) > self._options.max_wait
+            is_overdue = self._now - self._free_at(lane.groups.first) > self._options.max_wait
             if is_overdue or (self._options.max_wait < math.inf and self._is_deadlocked()):
                 self._warn(f"{lane.name}: passed on without their parents: {orphans}.", None)
-                self._references.pardon(lane.groups[0], orphans)
+                self._references.pardon(lane.groups.first, orphans)
                 return True
         return False
 
@@ -218,13 +230,15 @@ class Merger:
             for doubt in self._references.doubts():
                 self._warn(f"--reference: {doubt}.", None)
         for lane, orphans in self._orphaned.items():
-            if (waited := self._now - self._free_at(lane.groups[0])) > self._options.warn_after:
+            if (waited := self._now - self._free_at(lane.groups.first)) > self._options.warn_after:
                 self._warn_at_times(
                     f"orphans {lane.name}",
                     f"{lane.name} has been held back for {short_time(waited)} by {orphans}.",
                     "It goes on when they arrive. To wait only so long: --max-wait D",
                 )
-        since = min((self._free_at(lane.groups[0]) for lane in self._lanes if lane.groups), default=self._now)
+        since = min(
+            (self._free_at(lane.groups.first) for lane in self._lanes if lane.groups), default=self._now
+        )
         for lane in self._stalled if self._now - since > self._options.warn_after else ():
             self._warn_at_times(
                 f"stalled {lane.name}",
@@ -250,11 +264,11 @@ class Merger:
         self._outlet.open(line, text)
 
     def _pass(self, lane: Lane) -> bool:
-        group = lane.pop()
+        group = lane.groups.pop()
         assert group.end
         if isinstance(group.end, Open):
             self._open(lane, group.end, group.line)
         else:
             self._outlet.commit(group, group.end.position)
-            self._references.note_passed(group)
+            self._references.note_passed(group.pieces)
         return True

@@ -8,9 +8,11 @@ and a resume line later takes it up again, just as if its pipeline had been cut.
 import time
 
 import msgspec
+import pyarrow as pa
 
 from rtdw_cli.flow.order.groups import Group
 from rtdw_cli.flow.order.parents import Stored
+from rtdw_cli.stream.arrays import joined_bytes
 from rtdw_cli.stream.events import Control, Open, Resume
 from rtdw_cli.stream.writer import Writer
 
@@ -47,6 +49,14 @@ class Outlet:
         self._under_way, self.positions[group.source] = None, position
         if group.size > _WRITE_BYTES:
             self.flush()
+
+    def takes_as_it_is(self, source: str) -> bool:
+        """Whether a transaction of the source needs no line of ours before it."""
+        return self._under_way is None and self._opens[source].files == self._is_in_files
+
+    def commit_many(self, transactions: pa.StringArray, positions: dict[str, str]) -> None:
+        self._write(memoryview(joined_bytes(transactions)))
+        self.positions.update(positions)
 
     def flush(self) -> None:
         data, self._unwritten = self._unwritten, bytearray()

@@ -2,13 +2,17 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress, repeat
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from rtdw_cli.errors import Failure, UsageError
-from rtdw_cli.flow.order.groups import Group
-from rtdw_cli.flow.order.keys import SEPARATOR, Columns
+from rtdw_cli.flow.order.groups import Group, Piece
+from rtdw_cli.flow.order.keys import SEPARATOR, Columns, Key
 from rtdw_cli.flow.order.parents import Parents, Stored
+from rtdw_cli.stream.arrays import Indices
 from rtdw_cli.stream.events import Open, Schema
 from rtdw_cli.stream.shape import Reference
 
@@ -100,8 +104,8 @@ class References:
     def is_written_by(self, table: str, source: str) -> bool:
         return source in self._writers[table]
 
-    def may_gain_parents(self, group: Group) -> bool:
-        return self.links is not None and not self._hopeful.isdisjoint(group.tables)
+    def may_gain_parents(self, tables: set[str]) -> bool:
+        return self.links is not None and not self._hopeful.isdisjoint(tables)
 
     @property
     def links(self) -> list[Link]:
@@ -141,6 +145,31 @@ class References:
                 return Orphans(link, set(map(str, keys)))
         return None
 
+    def before_orphans(self, count: int, keys: Callable[[str, Columns], tuple[Indices, list[Key]]]) -> int:
+        """How many of some transactions can go before one lacks a parent.
+
+        `keys` gives the keys that they write, but for nulls, with the turn of each, in that order.
+        """
+        for link in self.links:
+            turns, wanted = keys(link.child, link.columns)
+            if not wanted:
+                continue
+            self._used.add((link.child, link.columns))
+            if link.to:
+                births, parents = keys(link.parent, link.to)
+                born = dict(zip(map(str, reversed(parents)), births[::-1].tolist(), strict=True))
+                is_early = turns < np.fromiter(map(born.get, map(str, wanted), repeat(count)), np.int64)
+                turns, wanted = turns[is_early], list(compress(wanted, is_early.tolist()))
+                missing = self._arrived(link).missing(set(wanted))
+                turns = turns[np.fromiter(map(missing.__contains__, map(str, wanted)), np.bool_)]
+            count = int(turns.min(initial=count))
+        return count
+
+    def first_loss(self, piece: Piece) -> int:
+        """The first line that deletes a parent, or else the one after the piece."""
+        deletes = (piece.deletes(link.parent, link.to) for link in self.links if link.to)
+        return min((lines[0] for lines in deletes if lines), default=piece.lines.stop)
+
     def pardon(self, group: Group, orphans: Orphans) -> None:
         """Wait for these no more, nor when their rows change again."""
         self._arrived(orphans.link).add(orphans.keys)
@@ -155,10 +184,11 @@ class References:
             children += [link.child for link in self.links if link.parent == parent and group.notes[note]]
         return children
 
-    def note_passed(self, group: Group) -> None:
+    def note_passed(self, pieces: list[Piece]) -> None:
         for link in self.links:
-            for piece in group.pieces if link.parent in group.tables and link.to else ():
-                self._arrived(link).add(piece.keys(link.parent, link.to))
+            for piece in pieces:
+                if link.parent in piece.tables and link.to:
+                    self._arrived(link).add(piece.keys(link.parent, link.to))
 
     def doubts(self) -> Iterator[str]:
         """Of given references that have had no effect: misspelt, most likely."""
