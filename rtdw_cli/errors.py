@@ -1,5 +1,8 @@
 """Failures that the user can act on. Each kind has its exit status."""
 
+import re
+from collections.abc import Iterable
+
 
 class Failure(Exception):
     """Says where and why, and in `remedy` what to do."""
@@ -21,3 +24,10 @@ class BadData(Failure):
 
 class TryAgain(Failure):
     status = 75
+
+
+def without_secrets(text: str, secrets: Iterable[str]) -> str:
+    """A library's or a server's complaint may quote what it was sent, or an address with its log-in."""
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):  # one may be part of another
+        text = text.replace(secret, "***")
+    return re.sub(r"(?<=://)[^/\s]*@", "***@", text)

@@ -15,7 +15,7 @@ from rtdw_cli.flow.transform.syntax import Node
 from rtdw_cli.sql import spelling
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import identifier
-from rtdw_cli.sql.volatility import volatile_functions
+from rtdw_cli.sql.volatility import WITHOUT_PARENTHESES, may_vary
 from rtdw_cli.stream import types
 from rtdw_cli.stream.shape import RESERVED, Shape
 
@@ -26,7 +26,6 @@ _UNKNOWN_COLUMN = re.compile(
 _STAND_INS = (types.UNKNOWN, "timestamp", "double", types.TEXT, "json", "bigint")
 _MOST_GUESSES = 250
 _HASHES = ("mask", "md5", "sha1", "sha256")
-_CLOCKS = re.compile(r"now|today|age|ago|transaction_timestamp|(get_)?current_\w+|localtime(stamp)?")
 
 
 @dataclass(frozen=True)
@@ -84,10 +83,8 @@ class Plan:
         """Whether the same row always gives the same result."""
         select = self.rule.select
         bare = {node["column_names"][0] for node in syntax.walk(select) if node.get("column_names")}
-        called = syntax.functions(select)
-        volatile = volatile_functions(self.connection) - {"error"}
-        names = called | {name.lower() for name in bare if name not in self._types and "_" in name}
-        return not (called & volatile or any(map(_CLOCKS.fullmatch, names)))
+        clocks = {name.lower() for name in bare if name not in self._types} & WITHOUT_PARENTHESES
+        return not clocks and not any(map(may_vary, syntax.functions(select)))
 
     def _bind(self) -> None:
         connection, condition = self.connection, self.rule.select["where_clause"]

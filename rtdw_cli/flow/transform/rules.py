@@ -4,19 +4,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
-
-import duckdb
 
 from rtdw_cli.errors import UsageError
 from rtdw_cli.flow.transform import syntax
 from rtdw_cli.flow.transform.syntax import Node
 from rtdw_cli.sql.connection import Connection
+from rtdw_cli.sql.pieces import joined, split
 from rtdw_cli.stream.shape import RESERVED
 
 STDIN = "stdin"  # the table of rows that name none
 
-_NAME_COMMENT = re.compile(r"^\s*--\s*name:\s*(.*\S)", re.MULTILINE | re.IGNORECASE)
 _TARGET = r'(?P<name>"(?:[^"]|"")+"|[\w.]+)'
 _NAMING_HEAD = re.compile(
     rf"(?:(?P<create>create)\s+(?:or\s+replace\s+)?(?:view|table)|insert\s+into)\s+{_TARGET}(?(create)\s+as\b)",
@@ -87,10 +84,11 @@ def parse_rules(connection: Connection, texts: list[tuple[str | None, str]]) -> 
     """The rules of some texts, each given with the name of its file, if it has one."""
     rules: dict[str, Rule] = {}
     for file, text in texts:
-        for number, (line, comments, statement) in enumerate(_statements(text), 1):
-            place = f"{file}:{line}" if file else f"rule {number}"
+        pieces = [piece for piece in split(text, file or "SQL") if piece.code]
+        for number, piece in enumerate(pieces, 1):
+            place = f"{file}:{piece.code[0].line}" if file else f"rule {number}"
             try:
-                rule = _rule(connection, place, comments, statement)
+                rule = _rule(connection, place, piece.name, joined(piece.code))
             except UsageError as error:
                 raise UsageError(f"{place}: {error}", error.remedy) from None
             if (earlier := rules.setdefault(rule.output.lower(), rule)) is not rule:
@@ -103,20 +101,7 @@ def parse_rules(connection: Connection, texts: list[tuple[str | None, str]]) -> 
     return list(rules.values())
 
 
-def _statements(text: str) -> Iterator[tuple[int, str, str]]:
-    """Each statement's line number, the comments before it, and its SQL."""
-    data = text.encode()
-    tokens = [at for at, kind in duckdb.tokenize(text) if kind != duckdb.token_type.comment]
-    ends = [at for at in tokens if data[at : at + 1] == b";"]
-    ends += [match.start() for match in re.finditer(rb"(?i)\n[ \t]*--\s*name:", data)]
-    for after, end in pairwise([-1, *sorted(ends), len(data)]):
-        start = next((at for at in tokens if after < at < end), None)
-        if start is not None:
-            yield data.count(b"\n", 0, start) + 1, data[after + 1 : start].decode(), data[start:end].decode()
-
-
-def _rule(connection: Connection, place: str, comments: str, sql: str) -> Rule:
-    new_name = next(reversed(_NAME_COMMENT.findall(comments)), None)
+def _rule(connection: Connection, place: str, new_name: str | None, sql: str) -> Rule:
     if head := _NAMING_HEAD.match(sql):
         name, sql = head["name"], sql[head.end() :]
         new_name = name[1:-1].replace('""', '"') if name.startswith('"') else name

@@ -9,15 +9,11 @@ from rtdw_cli.incremental.core.plan import Field, Plan, Unmaintainable
 from rtdw_cli.incremental.core.scope import Scope
 from rtdw_cli.incremental.core.syntax import Node, bare, function_name, parse, rewrite, write
 from rtdw_cli.sql.connection import Connection
+from rtdw_cli.sql.volatility import CLOCKS, may_vary
 
 _CLAUSES = {"expressions", "from_", "joins", "where", "group", "having", "distinct", "order"}
 _ACROSS_GROUPS = {"qualify", "limit", "offset"}
 _CLOCKS = (exp.CurrentDate, exp.CurrentTime, exp.CurrentTimestamp, exp.Localtime, exp.Localtimestamp)
-_CLOCK_NAMES = ("now", "today", "ago", "get_current_time", "get_current_timestamp", "transaction_timestamp")
-_VOLATILE = {
-    *("random", "uuid", "uuidv4", "uuidv7", "gen_random_uuid", "nextval", "currval", "txid_current"),
-    *("getvariable", "stats", "rtdw_seq", "pg_conf_load_time", "pg_postmaster_start_time"),
-}
 _UNFOLLOWED = (
     ((exp.Query, exp.Exists), "a subquery"),
     ((exp.Rollup, exp.Cube, exp.GroupingSets), "grouping sets"),
@@ -66,14 +62,13 @@ def analyze(
 
 def is_clock(node: Node) -> bool:
     """Whether this very node reads the time of day."""
-    name = function_name(node)
-    return isinstance(node, _CLOCKS) or name in _CLOCK_NAMES or (name == "age" and len(node.expressions) <= 1)
+    return isinstance(node, _CLOCKS) or (function_name(node) in CLOCKS and is_volatile(node))
 
 
 def is_volatile(node: Node) -> bool:
     """Whether this very node's value can change while no row does."""
     name = function_name(node) or ""
-    return is_clock(node) or name in _VOLATILE or name.startswith("current_")
+    return isinstance(node, _CLOCKS) or (may_vary(name) and (name != "age" or len(node.expressions) <= 1))
 
 
 def _check(select: exp.Select, across_groups: bool, clock: bool) -> None:

@@ -1,55 +1,25 @@
 """Where standing queries come from: the command line, and a file that may change."""
 
-import re
 from pathlib import Path
 
 from rtdw_cli.errors import UsageError
 from rtdw_cli.sql.files import read_sql
+from rtdw_cli.sql.pieces import split
 
 DEFAULT_NAME = "result"
-
-# What may hold a semicolon without ending a statement, and then a semicolon that does end one.
-_MARKS = re.compile(
-    r"""--[ \t]*name[ \t]*:(?P<name>[^\n]*) | (?P<comment>--[^\n]* | /\*.*?\*/) | (?P<end>;)
-    | "[^"]*" | \be'(?:[^'\\]|\\.|'')*' | '[^']*' | \$(?P<tag>\w*)\$.*?\$(?P=tag)\$""",
-    re.VERBOSE | re.DOTALL | re.IGNORECASE,
-)
 
 
 def split_queries(text: str, origin: str, default_name: str = DEFAULT_NAME) -> dict[str, str]:
     """Each query's SQL, without comments, by name. A query ends at a semicolon, or at the next `-- name:`."""
-    found: list[tuple[str | None, int, str]] = []
-    name: str | None = None
-    pieces: list[str] = []
-    named_at = done = 0
-
-    def refuse(at: int, why: str, remedy: str | None = None) -> UsageError:
-        return UsageError(f"{origin}:{text.count(chr(10), 0, at) + 1}: {why}", remedy)
-
-    for mark in (*_MARKS.finditer(text), None):
-        if mark is not None and mark.lastgroup not in ("name", "comment", "end"):
-            continue
-        pieces.append(text[done : mark.start() if mark else None])
-        done = mark.end() if mark else len(text)
-        if mark is not None and mark.lastgroup == "comment":
-            continue
-        if sql := " ".join(pieces).strip():
-            found.append((name, named_at, sql))
-        elif name is not None:
-            raise refuse(named_at, f"{name} has no SQL.")
-        pieces, named_at = [], done
-        name = mark["name"].strip() if mark is not None and mark.lastgroup == "name" else None
-        if name == "":
-            raise refuse(done, "this line names nothing.", "Write: -- name: big_orders")
-
+    pieces = [piece for piece in split(text, origin) if piece.code]
     queries: dict[str, str] = {}
     seen = set()
-    for number, (name, at, sql) in enumerate(found, 1):
-        name = name or (default_name if len(found) == 1 else f"{default_name}_{number}")
+    for number, piece in enumerate(pieces, 1):
+        name = piece.name or (default_name if len(pieces) == 1 else f"{default_name}_{number}")
         if name.lower() in seen:
-            raise refuse(at, f"two queries are named {name}.")
+            raise UsageError(f"{origin}:{piece.line}: two queries are named {name}.")
         seen.add(name.lower())
-        queries[name] = sql
+        queries[name] = piece.without_comments
     return queries
 
 

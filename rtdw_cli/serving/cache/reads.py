@@ -6,22 +6,19 @@ from sqlglot import exp
 
 from rtdw_cli.incremental.core.syntax import Node
 from rtdw_cli.serving.cache.definition import Reads
-from rtdw_cli.sql.volatility import SELF_CONTAINED
+from rtdw_cli.sql.volatility import CHANCES, CLOCKS, DAY, SELF_CONTAINED, WITHOUT_PARENTHESES
 
 _TEXT_AND_REMARKS = re.compile(r"""--[^\n]*|/\*.*?\*/|'[^']*'|("[^"]*")""", re.DOTALL)
-_DAY = re.compile(r"\bcurrent_date\b|\btoday\s*\(")
-_UNSEEN = re.compile(
-    r"""\b(now|ago|age|random|uuid(v\d)?|gen_random_uuid|getenv|transaction_timestamp|get_current_\w+)"?\s*\(
-    | \b(current_(local)?time(stamp)?|localtime(stamp)?|tablesample|using\s+sample)\b""",
-    re.VERBOSE,
-)
+_CALL = re.compile(rf"""\w+(?="?\s*\()|\b(?:{"|".join(WITHOUT_PARENTHESES)})\b""")
+_SAMPLE = re.compile(r"\b(tablesample|using\s+sample)\b")
 _LISTINGS = ("information_schema", "pg_catalog")
 _FILE = re.compile(r"/|\.(csv|tsv|json|jsonl|ndjson|parquet|gz|zst|db|duckdb)$")
 
 
 def reads_of(sql: str, tree: Node | None) -> Reads:
     words = _TEXT_AND_REMARKS.sub(lambda found: found[1] or " ", sql).lower()
-    day, unseen = bool(_DAY.search(words)), bool(_UNSEEN.search(words))
+    called = set(_CALL.findall(words))
+    day, unseen = bool(called & DAY), bool(called & (CLOCKS - DAY | CHANCES) or _SAMPLE.search(words))
     if tree is None:
         return Reads([], True, day, True)
     tables, opaque = set(), False

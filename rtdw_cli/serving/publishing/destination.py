@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from deltalake.exceptions import CommitFailedError, DeltaError
 
-from rtdw_cli.errors import Failure, TryAgain, UsageError
+from rtdw_cli.errors import Failure, TryAgain, UsageError, without_secrets
 from rtdw_cli.progress import Report
 from rtdw_cli.serving.publishing.columns import fields_of
 from rtdw_cli.serving.publishing.manifest import (
@@ -29,7 +29,7 @@ from rtdw_cli.serving.publishing.manifest import (
     write_manifest,
 )
 from rtdw_cli.serving.publishing.rows import Rows
-from rtdw_cli.serving.publishing.store import Store, without_secrets
+from rtdw_cli.serving.publishing.store import Store, aws_keys
 from rtdw_cli.serving.publishing.table import LOG, Published, Record, digest
 from rtdw_cli.serving.publishing.updating import Update
 from rtdw_cli.sql.connection import Connection, connect
@@ -67,7 +67,7 @@ def explained(store: Store) -> Iterator[None]:
         remedy = "See that the bucket exists, and check AWS_ENDPOINT_URL, AWS_REGION and the keys."
         reason = " ".join(_DECORATION.sub("", str(error)).split())
         raise Failure(
-            f"{store.address}: {without_secrets(reason)}",
+            f"{store.address}: {without_secrets(reason, aws_keys())}",
             remedy if "://" in store.address else None,
         ) from None
 

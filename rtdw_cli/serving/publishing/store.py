@@ -61,12 +61,8 @@ def open_store(address: str) -> Store:
     return Folder(Path(address).expanduser().resolve())
 
 
-def without_secrets(text: str) -> str:
-    """A server's complaint may quote the keys that it was sent."""
-    for name, value in os.environ.items():
-        if value and _SECRETS.fullmatch(name):
-            text = text.replace(value, "***")
-    return re.sub(r"(?<=://)[^/\s]*@", "***@", text)
+def aws_keys() -> list[str]:
+    return [value for name, value in os.environ.items() if _SECRETS.fullmatch(name)]
 
 
 class Folder:
@@ -149,9 +145,11 @@ class Bucket:
             self._client.delete_file(name)
 
     def _upload(self, name: str, pieces: Iterable[bytes]) -> None:
+        fault_point("write")
         target = self._client.open_output_stream(name)
         for piece in pieces:
             target.write(piece)
+        fault_point("commit")
         target.close()  # only this makes the object, so a failure leaves none
 
     @cached_property

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Callable
-from functools import cached_property
 
 from sqlglot import exp
 
 from rtdw_cli.serving.spark.values import NULL, Untranslatable, Value, constant
 from rtdw_cli.sql.connection import Connection
-from rtdw_cli.sql.volatility import volatile_functions
+from rtdw_cli.sql.volatility import CHANCES
 from rtdw_cli.stream import types
 
 _VARYING = (exp.Column, exp.Query, exp.AggFunc, exp.Window, exp.Star)
@@ -44,8 +43,7 @@ class Oracle:
     def text_of(self, node: exp.Expr, template: str = "{}") -> tuple[str | None, str]:
         """A constant's text and type, perhaps after more is done to it."""
         sql = template.format(f"({node.sql('duckdb')})")
-        called = set(re.findall(r"(\w+)\(", sql.lower()))
-        if called - {"cast"} and called & self._volatile:
+        if {*CHANCES, "error"}.intersection(re.findall(r"(\w+)\(", sql.lower())):
             raise Untranslatable(node)
         type_ = self._bound(sql, [])
         spelled = f"hex({sql})" if type_ == "blob" else f"CAST({sql} AS VARCHAR)"
@@ -65,7 +63,3 @@ class Oracle:
         # Grouping by every input lets it stand both inside an aggregate and outside.
         groups = ", ".join(f"v{index}" for index in range(len(inputs))) or "()"
         return type_name(self._connection.sql(f"SELECT {sql} FROM (SELECT {row}) GROUP BY {groups}").types[0])
-
-    @cached_property
-    def _volatile(self) -> set[str]:
-        return volatile_functions(self._connection)

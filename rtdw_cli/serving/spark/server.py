@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from rtdw_cli.errors import Failure, TryAgain
+from rtdw_cli.errors import Failure, TryAgain, without_secrets
 from rtdw_cli.extras import needs_extra
 from rtdw_cli.lean_imports import let_pandas_in
 from rtdw_cli.serving.publishing.manifest import Column
-from rtdw_cli.serving.publishing.store import without_secrets
+from rtdw_cli.serving.publishing.store import aws_keys
 
 let_pandas_in()
 warnings.filterwarnings("ignore", module="pyspark")  # about its own dependencies and settings
@@ -77,9 +77,7 @@ class Server:
         except Exception as error:
             if not type(error).__module__.startswith(("pyspark", "grpc")):
                 raise
-            text = without_secrets(str(error).strip())
-            for secret in self._secrets:
-                text = text.replace(secret, "***")
+            text = without_secrets(str(error).strip(), [*self._secrets, *aws_keys()])
             if re.search("UNAVAILABLE|RETRIES_EXCEEDED", text):
                 raise TryAgain(f"no Spark Connect server answers at {self.name}.") from None
             is_absent = re.search("PATH_NOT_FOUND|FILE_NOT_EXIST|S3AFileSystem", text)

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 
-from rtdw_cli.errors import Failure, TryAgain, UsageError
+from rtdw_cli.errors import Failure, TryAgain, UsageError, without_secrets
 from rtdw_cli.sql.files import read_sql
 
 Client = TypeVar("Client", Consumer, Producer)
@@ -152,11 +152,8 @@ class Cluster:
             self._trouble = error
 
     def _scrubbed(self, error: KafkaError | str) -> str:
-        text = error if isinstance(error, str) else str(error.str())
-        for name, value in self._settings.items():
-            if value and _SECRET.search(name):
-                text = text.replace(str(value), "***")
-        return text
+        secrets = (str(value) for name, value in self._settings.items() if value and _SECRET.search(name))
+        return without_secrets(error if isinstance(error, str) else str(error.str()), secrets)
 
 
 def _may_pass(error: KafkaError) -> bool:
