@@ -3,13 +3,16 @@
 import os
 import select
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from rtdw_cli.faults import fault_point
 
 _FEW_FILES = 100  # for more, flushing their whole file system is quicker than flushing each
+_BATCH_BYTES = 256 << 20
+_Item = TypeVar("_Item")
 
 
 def write(path: Path, data: bytes) -> None:
@@ -51,6 +54,18 @@ def sync_all(paths: Collection[Path]) -> None:
         return
     for path in {path.stat().st_dev: path for path in paths}.values():
         _sync_file_system(path)
+
+
+def batches(items: Iterable[_Item], size_of: Callable[[_Item], int]) -> Iterator[list[_Item]]:
+    """Groups to write and then sync together, none so large that a kill would waste much work."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        if (size := size + size_of(item)) >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def sync_stdout() -> None:

@@ -10,7 +10,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from rtdw_cli.durable import sync
+from rtdw_cli.durable import batches, sync, sync_all
 from rtdw_cli.errors import Failure, TryAgain, UsageError
 from rtdw_cli.faults import fault_point
 from rtdw_cli.progress import Report, unreported
@@ -97,20 +97,14 @@ def _bring_up(copy: Warehouse, warehouse: Warehouse, is_restore: bool, report: R
         if faults := draft.faults():
             raise _not_copied(f"{FILE} is damaged ({faults[0]})")
         new = [each for each in draft.all_segments() if each.file and not _has(copy, each)]
-        done, total = 0, sum(segment.size for segment in new)
-        for segment in new:
-            report(str(segment.file), done, total)
-            _copy_file(warehouse, copy, segment)
-            done += segment.size
-        for partition in PARTITIONS:
-            sync(copy.folder / partition)
+        _copy_files(warehouse, copy, new, report)
         _prepare_for_restore(draft)
         if is_restore:
             draft.drop_entry(BACKUP, str(copy.folder))
         else:
             record_backup(draft, copy.folder, draft.seq)
         draft.copy_to(copy.catalog)
-        return BackedUp(draft.seq, len(new), total)
+        return BackedUp(draft.seq, len(new), sum(segment.size for segment in new))
 
 
 def _has(copy: Warehouse, segment: Segment) -> bool:
@@ -118,15 +112,29 @@ def _has(copy: Warehouse, segment: Segment) -> bool:
     return path.exists() and path.stat().st_size == segment.size
 
 
-def _copy_file(warehouse: Warehouse, copy: Warehouse, segment: Segment) -> None:
+def _copy_files(warehouse: Warehouse, copy: Warehouse, segments: list[Segment], report: Report) -> None:
+    done, total = 0, sum(segment.size for segment in segments)
+    for batch in batches(segments, lambda segment: segment.size):
+        drafts = {}
+        for segment in batch:
+            report(str(segment.file), done, total)
+            drafts[_draft_of(warehouse, copy, segment)] = str(segment.file)
+            done += segment.size
+        sync_all(drafts)
+        for draft, file in drafts.items():
+            copy.move_in(draft, file)
+    for partition in PARTITIONS:
+        sync(copy.folder / partition)
+
+
+def _draft_of(warehouse: Warehouse, copy: Warehouse, segment: Segment) -> Path:
     original, draft = warehouse.folder / str(segment.file), copy.new_file()
     if original.exists():
         fault_point("write", draft)
         shutil.copyfile(original, draft)
     if fault := fault_in(draft, segment):  # a sound backup must never give way to a damaged one
         raise _not_copied(f"{original} {fault}")
-    sync(draft)
-    copy.move_in(draft, str(segment.file))
+    return draft
 
 
 def _prepare_for_restore(catalog: Catalog) -> None:
