@@ -5,14 +5,14 @@ How far each table has come is in its own log, so a run that was killed leaves n
 
 import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from deltalake.exceptions import CommitFailedError, DeltaError
 
+from rtdw_cli import __version__
 from rtdw_cli.errors import Failure, TryAgain, UsageError, without_secrets
 from rtdw_cli.progress import Report
 from rtdw_cli.serving.publishing.columns import fields_of
@@ -28,11 +28,10 @@ from rtdw_cli.serving.publishing.manifest import (
     read_manifest,
     write_manifest,
 )
-from rtdw_cli.serving.publishing.rows import Rows
+from rtdw_cli.serving.publishing.running import run_updates
 from rtdw_cli.serving.publishing.store import Store, aws_keys
 from rtdw_cli.serving.publishing.table import LOG, Published, Record, digest
 from rtdw_cli.serving.publishing.updating import Update
-from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.following.cursors import Cursor
@@ -40,7 +39,6 @@ from rtdw_cli.warehouse.records import Table
 from rtdw_cli.warehouse.snapshot import Snapshot
 
 _DECORATION = re.compile(r"\x1b\[\d+m|<\?xml.*?<Message>|</Message>.*", re.DOTALL)
-_MEMORY = "750MB"  # for each of two
 _ELSEWHERE = "Nothing was published. Choose another folder or prefix, or move that away."
 
 
@@ -93,21 +91,13 @@ class Destination:
     def _publish(self, snapshot: Snapshot, keep_hours: int, report: Report) -> Outcome:
         before = self._manifest()
         tables = list(filter(is_published, snapshot.tables.values()))
-        targets = {
-            (table.name, is_history): self._claim(folder_of(table.label, is_history))
-            for table in tables
-            for is_history in (False, True)
-        }
+        versions, updates = self._plan(tables, before, snapshot.seq)
         if before is None:  # this claims the place, and shows that it can be written
             write_manifest(self._store, Manifest(self._catalog.id, 0, self._catalog.stamp(0), {}))
         if Cursor.read(self._catalog, COMMAND, self._store.address).seq is None:
             self._move_cursor(0)  # from its first file on, the catalog must know of this copy
-        versions: dict[tuple[str, bool], Version] = {}
-        floors, written = {}, 0
-        for update, record in self._updates(snapshot, tables, targets, before, report):
-            rows, target = update.rows, update.published
-            versions[rows.table.name, rows.is_history] = _version(rows, target, record)
-            floors[target], written = record.floor, written + update.rows_written
+        run_updates(updates, snapshot, self._store, self._warehouse.scratch, report)
+        versions |= {(each.table.name, each.is_history): _version(each) for each in updates}
         entries = {
             each.label: Entry(versions[each.name, False], versions[each.name, True], lineage_of(each))
             for each in tables
@@ -115,45 +105,35 @@ class Destination:
         manifest = Manifest(self._catalog.id, snapshot.seq, self._catalog.stamp(snapshot.seq), entries)
         if manifest != before:
             write_manifest(self._store, manifest)
-        for target, floor in floors.items():
-            target.vacuum(keep_hours)
-            if floor:
-                target.forget(floor)
-        self._retire({target.folder for target in floors}, manifest, keep_hours)
+        for update in updates:
+            update.published.vacuum(keep_hours)
+            if update.record.floor:
+                update.published.forget(update.record.floor)
+        self._retire({version.path for version in versions.values()}, manifest, keep_hours)
         self._move_cursor(snapshot.seq)
-        return Outcome(snapshot.seq, len(tables), written)
+        return Outcome(snapshot.seq, len(tables), sum(update.rows_written for update in updates))
 
-    def _updates(
-        self,
-        snapshot: Snapshot,
-        tables: list[Table],
-        targets: dict[tuple[str, bool], Published],
-        before: Manifest | None,
-        report: Report,
-    ) -> Iterator[tuple[Update, Record]]:
-        """A table's present and history go side by side, since a few small files use only one core."""
-        scratch = self._warehouse.scratch
-
-        def prepare(connection: Connection, name: str, is_history: bool) -> Update:
-            rows, target = Rows(connection, snapshot, name, is_history), targets[name, is_history]
-            return Update(self._catalog, rows, target, snapshot.seq, self._level_at(before, target), scratch)
-
-        with (
-            connect(scratch / "spill", _MEMORY) as for_present,
-            connect(scratch / "history-spill", _MEMORY) as for_history,
-            TemporaryDirectory(dir=scratch) as ends,
-            ThreadPoolExecutor(1) as helper,
-        ):
-            for done, table in enumerate(tables):
-                report(table.label, done, len(tables))
-                present, history = (
-                    prepare(for_present, table.name, False),
-                    prepare(for_history, table.name, True),
-                )
-                if history.is_behind:
-                    history.rows.share_ends(present.rows, Path(ends))
-                later = helper.submit(history.run)
-                yield from [(present, present.run()), (history, later.result())]
+    def _plan(
+        self, tables: list[Table], before: Manifest | None, seq: int
+    ) -> tuple[dict[tuple[str, bool], Version], list[Update]]:
+        """The versions that stand, by table and whether they are its history; and the others' updates."""
+        listed, listed_at = {}, 0
+        if before and self._catalog.stamp(before.seq) == before.stamp:
+            pairs = ((entry.present, entry.history) for entry in before.tables.values())
+            listed, listed_at = {each.path: each for pair in pairs for each in pair}, before.seq
+        standing, updates = {}, []
+        for table, is_history in product(tables, (True, False)):
+            target = Published(self._store, folder_of(table.label, is_history), self._catalog.id)
+            version = listed.get(target.folder)
+            if version and target.is_in_state(version.state, _source(table)):
+                standing[table.name, is_history] = version
+            elif target.is_free or target.is_ours:
+                level_at = listed_at if version and version.version == target.version else 0
+                updates.append(Update(self._catalog, table, is_history, target, seq, level_at))
+            else:
+                place = f"{self._store.address}/{target.folder}"
+                raise Failure(f"{place} was not made by this warehouse.", _ELSEWHERE)
+        return standing, updates
 
     def _manifest(self) -> Manifest | None:
         address = self._store.address
@@ -164,32 +144,18 @@ class Destination:
             raise Failure(f"{address} has the tables of another warehouse.", _ELSEWHERE)
         return manifest
 
-    def _claim(self, folder: str) -> Published:
-        target = Published(self._store, folder, self._catalog.id)
-        if not (target.is_free or target.is_ours):
-            raise Failure(f"{self._store.address}/{folder} was not made by this warehouse.", _ELSEWHERE)
-        return target
-
-    def _level_at(self, manifest: Manifest | None, target: Published) -> int:
-        if manifest is None or self._catalog.stamp(manifest.seq) != manifest.stamp:
-            return 0
-        listed = {
-            (each.path, each.version)
-            for entry in manifest.tables.values()
-            for each in (entry.present, entry.history)
-        }
-        return manifest.seq if (target.folder, target.version) in listed else 0
-
     def _retire(self, current: set[str], manifest: Manifest, keep_hours: int) -> None:
         """Empty our tables that the warehouse no longer has, and remove them once their files have gone."""
         found = {*self._store.names(""), *(f"{HISTORY}/{name}" for name in self._store.names(HISTORY))}
         for folder in sorted(found - current - {HISTORY}):
             target = None
             with suppress(DeltaError, PermissionError):  # someone else's, which we need not be able to read
-                target = Published(self._store, folder, self._catalog.id)
-            if target and target.is_ours and (record := target.record()):
+                opened = Published(self._store, folder, self._catalog.id)
+                target = opened if opened.is_ours else None
+            if target and (record := target.record()):
                 if record.table_id:
                     target.commit(Record(manifest.seq, manifest.stamp, fields=record.fields), [], None)
+                    target.sync()
                 target.vacuum(keep_hours)
                 target.remove_if_bare()
 
@@ -199,9 +165,17 @@ class Destination:
             cursor.move(self._catalog, seq, {"target": f"Delta tables in {self._store.address}"})
 
 
-def _version(rows: Rows, target: Published, record: Record) -> Version:
-    held = {field.name: field.delta_type for field in record.fields}
-    fields = fields_of(rows.table, rows.is_history, ())
-    return Version(
-        target.folder, target.version, [Column(each.name, each.type, held[each.name]) for each in fields]
-    )
+def _version(update: Update) -> Version:
+    table, target = update.table, update.published
+    held = {field.name: field.delta_type for field in update.record.fields}
+    columns = [
+        Column(each.name, each.type, held[each.name]) for each in fields_of(table, update.is_history, ())
+    ]
+    # A run may be killed before it has removed what was erased, so the next must always look.
+    state = "" if update.record.floor else target.state(_source(table))
+    return Version(target.folder, target.version, columns, state)
+
+
+def _source(table: Table) -> str:
+    """All that the catalog says of a table, less what a sweep changes."""
+    return repr((__version__, table._replace(swept_seq=0)))

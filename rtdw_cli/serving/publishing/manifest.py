@@ -28,6 +28,7 @@ class Version(msgspec.Struct):
     path: str
     version: int
     columns: list[Column]  # in the warehouse's order
+    state: str = ""  # by which the next run sees that there is nothing to do; see `Published.state`
 
 
 class Entry(msgspec.Struct):

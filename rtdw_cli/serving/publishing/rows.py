@@ -1,15 +1,16 @@
 """A table's present or history, read from the warehouse by spans and written as Parquet."""
 
 import json
+import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from rtdw_cli.faults import fault_point
 from rtdw_cli.serving.publishing.columns import Field
 from rtdw_cli.serving.publishing.spans import Span
 from rtdw_cli.sql.connection import Connection, run_with_room
@@ -19,7 +20,6 @@ from rtdw_cli.stream.shape import distinct_names
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.ranges import Ranges
 from rtdw_cli.warehouse.records import BASE
-from rtdw_cli.warehouse.snapshot import Snapshot
 from rtdw_cli.warehouse.writing import row_group_rows, rows_in
 
 _FILE_BYTES = 256 << 20  # in memory; about a quarter of it on disk
@@ -42,18 +42,18 @@ class BeyondDelta(Exception):
 
 
 class Rows:
-    def __init__(self, connection: Connection, snapshot: Snapshot, name: str, is_history: bool) -> None:
-        self.table = snapshot.tables[name]
+    def __init__(self, connection: Connection, eras: Sequence[Era], seq: int, is_history: bool) -> None:
+        self.table = eras[0].table
         self.is_history = is_history
         self._connection = connection
-        self._seq = snapshot.seq
-        self._eras = Era.all(connection, self.table, snapshot.files(name))
-        self.most_rows = min(rows_in(era, _FILE_BYTES) for era in self._eras)
+        self._seq = seq
+        self._eras = [replace(era, connection=connection) for era in eras]
+        self.most_rows = min(rows_in(era, _FILE_BYTES) for era in eras)
 
-    def share_ends(self, other: "Rows", folder: Path) -> None:
-        """The present and the history both need to know which versions have ended, which is costly."""
-        self._eras = [era.with_ends_saved(folder / f"{self.table.id}-{era.number}") for era in self._eras]
-        other._eras = [replace(era, connection=other._connection) for era in self._eras]
+    def new_since(self, ord_: int) -> Span:
+        """The span from an `_ord` on, with the most rows that it can have."""
+        stored = sum(segment.rows for era in self._eras for segment, _ in era.files)
+        return Span(ord_, self.table.next_ord - 1, min(stored, self.table.next_ord - ord_))
 
     def ended_in(self, spans: Sequence[Span], after: int) -> set[Span]:
         """The spans that have a version which ended after a `_seq`."""
@@ -82,29 +82,41 @@ class Rows:
         return sorted(Span(*each) for each in found)
 
     def write(self, spans: Sequence[Span], fields: Sequence[Field], scratch: Path) -> Iterator[Part]:
-        """Each part's file is there until the next is asked for."""
-        [slot] = distinct_names(["slot"], (field.name for field in fields))
+        """A file for each span that has rows. It is there until the next is asked for."""
+        for start in range(0, len(spans), _FILES_AT_ONCE):
+            some, place = spans[start : start + _FILES_AT_ONCE], scratch / os.urandom(8).hex()
+            fault_point("write", place)
+            for path, count, _, _, columns, keys, *_ in self._fetch(self._copy(some, fields, place)):
+                if count:
+                    [slot] = keys.values() if keys else [0]
+                    span = some[int(slot)]._replace(rows=count)
+                    yield Part(span, Path(path), _statistics(count, fields, columns))
+
+    def _copy(self, spans: Sequence[Span], fields: Sequence[Field], place: Path) -> str:
+        """The statement that writes one span as a file, or several as a folder."""
+        group_rows = min(row_group_rows(era, BASE) for era in self._eras)
+        values, rows = ", ".join(field.sql for field in fields), self._within(spans, fields)
         # Version 1 has only the encodings that every reader knows.
         options = (
-            f"FORMAT parquet, PARQUET_VERSION v1, COMPRESSION snappy, RETURN_STATS,"
-            f" PARTITION_BY ({slot}), WRITE_PARTITION_COLUMNS false, WRITE_BLOOM_FILTER false,"
-            f" ROW_GROUP_SIZE {min(row_group_rows(era, BASE) for era in self._eras)}"
+            "FORMAT parquet, PARQUET_VERSION v1, COMPRESSION snappy, WRITE_BLOOM_FILTER false,"
+            f" ROW_GROUP_SIZE {group_rows}, RETURN_STATS"
         )
-        for start in range(0, len(spans), _FILES_AT_ONCE):
-            some = spans[start : start + _FILES_AT_ONCE]
-            values = ", ".join([*(field.sql for field in fields), f"{_slot(some)} AS {slot}"])
-            with TemporaryDirectory(dir=scratch) as folder:
-                copy = f"COPY (SELECT {values} FROM {self._within(some, fields)}) TO {literal(folder)}"
-                for path, count, _, _, columns, keys, *_ in self._fetch(f"{copy} ({options}, OVERWRITE)"):
-                    span = some[int(keys[slot])]._replace(rows=count)
-                    yield Part(span, Path(path), _statistics(count, fields, columns))
+        if len(spans) == 1:
+            return f"COPY (SELECT {values} FROM {rows}) TO {literal(str(place))} ({options})"
+        [slot] = distinct_names(["slot"], (field.name for field in fields))
+        return f"""
+            SET partitioned_write_flush_threshold = {group_rows};
+            COPY (SELECT {values}, {_slot(spans)} AS {slot} FROM {rows}) TO {literal(str(place))}
+            ({options}, PARTITION_BY ({slot}), WRITE_PARTITION_COLUMNS false, OVERWRITE)
+        """
 
     def _within(self, spans: Sequence[Span], fields: Collection[Field] = ()) -> str:
         """The rows in the spans, with their `_ord` and the fields' sources."""
         sources = ", ".join(["_ord", *(field.source for field in fields)])
         relations = [era.versions() for era in self._eras] if self.is_history else [self._eras[-1].present()]
-        inside = " OR ".join(f"_ord BETWEEN {span.low} AND {span.high}" for span in spans)
-        where = f"_ord BETWEEN {spans[0].low} AND {spans[-1].high} AND ({inside})"
+        where = f"_ord BETWEEN {spans[0].low} AND {spans[-1].high}"
+        if len(spans) > 1:
+            where += f" AND ({' OR '.join(f'_ord BETWEEN {span.low} AND {span.high}' for span in spans)})"
         return union(f"SELECT {sources} FROM {relation} WHERE {where}" for relation in relations)
 
     def _fetch(self, sql: str) -> list[Any]:

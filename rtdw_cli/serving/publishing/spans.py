@@ -34,6 +34,11 @@ def runs(spans: Sequence[Span], stale: Collection[Span]) -> list[Span]:
     return [_joined(group) for group in groups if group]
 
 
+def are_small(spans: Sequence[Span], most_rows: int) -> bool:
+    """Whether each fits in a file of any age."""
+    return all(span.rows <= min(_LEAST_ROWS, most_rows) for span in spans)
+
+
 def cut(pieces: Sequence[Span], kept: Collection[Span], most_rows: int) -> list[Span]:
     """The files for small pieces that lie between the spans that are kept."""
     groups = _filled(sorted([*pieces, *kept]), kept, most_rows)

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import unquote
@@ -34,10 +35,10 @@ class Store(Protocol):
         """Readers see the old contents or the new."""
 
     def take(self, file: Path, name: str) -> None:
-        """Move a local file in, under a name that nobody reads yet. Its folder is yet to `sync`."""
+        """Move a local file in, under a name that nobody reads yet. It is yet to `sync`."""
 
-    def sync(self, name: str) -> None:
-        """Make a file or a folder, and the way to it, survive a power cut."""
+    def sync(self, names: Iterable[str]) -> None:
+        """Make files, and the way to them, survive a power cut."""
 
     def is_torn(self, name: str) -> bool:
         """Whether a file that deltalake wrote has lost its end, to a power cut that came before `sync`."""
@@ -74,8 +75,10 @@ class Folder:
         return (self._root / name).as_uri()
 
     def names(self, folder: str) -> list[str]:
-        path = self._root / folder
-        return [each.name for each in path.iterdir()] if path.is_dir() else []
+        try:
+            return os.listdir(f"{self._root}/{folder}")  # noqa: PTH208 (a Path for each costs far more)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
     def read(self, name: str) -> bytes:
         return (self._root / name).read_bytes()
@@ -87,11 +90,12 @@ class Folder:
     def take(self, file: Path, name: str) -> None:
         fault_point("write", self._root / name)
         shutil.move(file, self._place(name))
-        durable.sync(self._root / name)
 
-    def sync(self, name: str) -> None:
-        for part in (Path(name), *Path(name).parents):
-            durable.sync(self._root / part)
+    def sync(self, names: Iterable[str]) -> None:
+        ways = {
+            way: None for name in names for way in accumulate(name.split("/"), "{}/{}".format, initial=".")
+        }
+        durable.sync_all([self._root / way for way in ways])
 
     def is_torn(self, name: str) -> bool:
         with (self._root / name).open("rb") as file:
@@ -134,7 +138,7 @@ class Bucket:
             self._upload(name, iter(partial(source.read, _UPLOAD_BYTES), b""))
         file.unlink()
 
-    def sync(self, name: str) -> None:
+    def sync(self, names: Iterable[str]) -> None:
         """S3 has stored whatever it has acknowledged."""
 
     def is_torn(self, name: str) -> bool:

@@ -6,6 +6,7 @@ import os
 import re
 import time
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from deltalake import CommitProperties, DeltaTable, Schema, TableFeatures, Transaction
@@ -40,16 +41,14 @@ class Record(NamedTuple):
 
 
 class Published:
+    """Its log is read only once something more than `state` is asked."""
+
     def __init__(self, store: Store, folder: str, warehouse_id: str) -> None:
         self.folder = folder
         self._store = store
         self._application = f"rtdw-{warehouse_id}"
         self._listed = store.names(folder)
-        self._delta: DeltaTable | None = None
-        if LOG in self._listed and self._has_only_our_names:
-            self._drop_torn_commit()
-        if LOG in self._listed and DeltaTable.is_deltatable(store.uri(folder)):
-            self._delta = DeltaTable(store.uri(folder))
+        self._created = False
 
     @property
     def is_ours(self) -> bool:
@@ -60,13 +59,22 @@ class Published:
         """Whether the folder has nothing but what a first run, killed, may have left."""
         return self._delta is None and self._has_only_our_names
 
-    @property
+    @cached_property
     def version(self) -> int:
         return self._delta.version() if self._delta else -1
 
-    @property
+    @cached_property
     def files(self) -> list[str]:
         return [uri.rpartition("/")[2] for uri in self._delta.file_uris()] if self._delta else []
+
+    def state(self, source: str) -> str:
+        """A digest of this version, and of what it was made from."""
+        return digest([source, f"{self.version:020}", *self.files])
+
+    def is_in_state(self, state: str, source: str) -> bool:
+        """Whether that is still the latest version, and no other file of ours waits to be removed."""
+        latest = _latest(self._store.names(f"{self.folder}/{LOG}"))
+        return state == digest([source, latest, *filter(_FILE.fullmatch, self._listed)])
 
     def record(self) -> Record | None:
         """None if there is no table yet, or if another program has changed its rows since."""
@@ -101,11 +109,13 @@ class Published:
         return AddAction(name, size, {}, _milliseconds(), True, part.statistics)
 
     def commit(self, record: Record, added: list[AddAction], removed: Collection[str] | None) -> None:
-        """With `removed` None, the new files and fields replace all. It fails if another came first."""
-        if added:
-            self._store.sync(self.folder)
+        """With `removed` None, the new files and fields replace all. It fails if another came first.
+
+        Sync the new files before, and `newest_of_log` after.
+        """
         kept = [] if removed is None else set(self.files).difference(removed)
-        record = record._replace(files=digest([*kept, *(each.path for each in added)]))
+        files = [*kept, *(each.path for each in added)]
+        record = record._replace(files=digest(files))
         properties = CommitProperties(
             {"rtdw": record._asdict()}, 0, [Transaction(self._application, record.seq)]
         )
@@ -115,14 +125,26 @@ class Published:
             create_table_with_add_actions(
                 uri, schema, added, configuration=_SETTINGS, commit_properties=properties
             )
-            self._delta = DeltaTable(uri)
+            self._created, self.version = True, 0
+            del self._delta  # most runs have no more to ask it
         else:
             self._prepare(self._delta, schema, adding=removed is not None)
             gone = [RemoveAction(name, True, _milliseconds()) for name in removed or ()]
             mode = "overwrite" if removed is None else "append"
             self._delta.create_write_transaction([*added, *gone], mode, schema, commit_properties=properties)
-            self._delta.load_as_version(self.version + 1)
-        self._sync()
+            self.version = self._delta.version() + 1
+            self._delta.load_as_version(self.version)
+        self.files = files
+
+    def newest_of_log(self) -> list[str]:
+        """The pointer to a checkpoint, then the latest version's checkpoint and entry, if they exist."""
+        names = self._store.names(f"{self.folder}/{LOG}")
+        latest = _latest(names)
+        wanted = (_POINTER, f"{latest}.checkpoint.parquet", f"{latest}.json")
+        return [f"{self.folder}/{LOG}/{name}" for name in wanted if name in names]
+
+    def sync(self) -> None:
+        self._store.sync(self.newest_of_log())
 
     def vacuum(self, hours: int) -> None:
         """Remove our files that no version of the last hours has, and those of runs that were killed."""
@@ -139,7 +161,7 @@ class Published:
         if not self._delta or log[0] >= f"{floor:020}":
             return
         self._delta.create_checkpoint()
-        self._sync()
+        self.sync()
         self.vacuum(0)
         for name in reversed(log):
             if name < f"{self.version:020}":
@@ -154,20 +176,22 @@ class Published:
             self._store.remove(f"{self.folder}/{LOG}")
             self._store.remove(self.folder)
 
+    @cached_property
+    def _delta(self) -> DeltaTable | None:
+        uri = self._store.uri(self.folder)
+        if self._created:
+            return DeltaTable(uri, version=0)
+        if LOG in self._listed and self._has_only_our_names:
+            self._drop_torn_commit()
+        return DeltaTable(uri) if LOG in self._listed and DeltaTable.is_deltatable(uri) else None
+
     @property
     def _has_only_our_names(self) -> bool:
         return all(name == LOG or _FILE.fullmatch(name) for name in self._listed)
 
-    def _newest_of_log(self) -> list[str]:
-        """The pointer to a checkpoint, then the latest version's checkpoint and entry, if they exist."""
-        names = self._store.names(f"{self.folder}/{LOG}")
-        latest = max((name[:20] for name in names if _ENTRY.fullmatch(name)), default="")
-        wanted = (_POINTER, f"{latest}.checkpoint.parquet", f"{latest}.json")
-        return [f"{self.folder}/{LOG}/{name}" for name in wanted if name in names]
-
     def _drop_torn_commit(self) -> None:
         """deltalake names its files before they are synced. No manifest lists a version until they are."""
-        newest = self._newest_of_log()
+        newest = self.newest_of_log()
         torn = [place for place, name in enumerate(newest) if self._store.is_torn(name)]
         for name in newest[: torn[-1] + 1] if torn else ():  # each rests on those after it
             self._store.remove(name)
@@ -179,18 +203,18 @@ class Published:
         needs_feature = any(field.type.type == "timestamp_ntz" for field in schema.fields)
         if needs_feature and "timestampNtz" not in (delta.protocol().reader_features or ()):
             delta.alter.add_feature(TableFeatures.TimestampWithoutTimezone, True, commit_properties=once)
-            self._sync()
+            self.sync()
         if adding and (new := schema.fields[len(self._schema()) :]):
             delta.alter.add_columns(new, commit_properties=once)
-            self._sync()
+            self.sync()
 
     def _schema(self) -> list[tuple[str, str]]:
         fields = json.loads(self._delta.schema().to_json())["fields"] if self._delta else []
         return [(field["name"], field["type"]) for field in fields]
 
-    def _sync(self) -> None:
-        for name in reversed(self._newest_of_log()):
-            self._store.sync(name)
+
+def _latest(log: Iterable[str]) -> str:
+    return max((name[:20] for name in log if _ENTRY.fullmatch(name)), default="")
 
 
 def _pairs(fields: Iterable[Field]) -> list[tuple[str, str]]:
