@@ -19,11 +19,11 @@ from rtdw_cli.stream import types
 from rtdw_cli.stream.shape import distinct_names
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.ranges import Ranges
-from rtdw_cli.warehouse.records import BASE
-from rtdw_cli.warehouse.writing import row_group_rows, rows_in
+from rtdw_cli.warehouse.records import DELTA
+from rtdw_cli.warehouse.writing import file_rows, row_group_rows
 
 _FILE_BYTES = 256 << 20  # in memory; about a quarter of it on disk
-_FILES_AT_ONCE = 12
+_FILES_AT_ONCE = 6  # each holds buffers; fewer would mean more scans, if keys are in no order of time
 _PIECES_A_FILE = 256
 _COMMON_ERA = re.compile(r"\d{4}-\d\d-\d\d(?! \(BC\))")
 
@@ -48,7 +48,7 @@ class Rows:
         self._connection = connection
         self._seq = seq
         self._eras = [replace(era, connection=connection) for era in eras]
-        self.most_rows = min(rows_in(era, _FILE_BYTES) for era in eras)
+        self.most_rows = min(file_rows(era, _FILE_BYTES) for era in eras)
 
     def new_since(self, ord_: int) -> Span:
         """The span from an `_ord` on, with the most rows that it can have."""
@@ -94,7 +94,7 @@ class Rows:
 
     def _copy(self, spans: Sequence[Span], fields: Sequence[Field], place: Path) -> str:
         """The statement that writes one span as a file, or several as a folder."""
-        group_rows = min(row_group_rows(era, BASE) for era in self._eras)
+        group_rows = min(row_group_rows(era, DELTA) for era in self._eras)  # the smaller size
         values, rows = ", ".join(field.sql for field in fields), self._within(spans, fields)
         # Version 1 has only the encodings that every reader knows.
         options = (

@@ -20,6 +20,8 @@ from rtdw_cli.warehouse.snapshot import Snapshot
 
 _THREADS = 2
 _MEMORY = "750MB"  # for each
+# DuckDB's own threads and its reading ahead would only hold more rows.
+_LEAN = "SET threads = 1; SET async_threads = 0; SET disable_parquet_prefetching = true"
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -59,7 +61,7 @@ class _Crew(ExitStack):
         super().__init__()
         self._free: SimpleQueue[Connection] = SimpleQueue()
         for number in range(_THREADS):
-            self._free.put(self.enter_context(connect(spill / f"spill-{number}", _MEMORY)))
+            self._free.put(self.enter_context(connect(spill / f"spill-{number}", _MEMORY)).execute(_LEAN))
         self._threads = self.enter_context(ThreadPoolExecutor(_THREADS))
 
     def map(self, work: Callable[[Connection, _Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
