@@ -1,6 +1,7 @@
 """How the stream spells values, a column at a time."""
 
 import binascii
+from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 from typing import TypeAlias
 
@@ -17,6 +18,8 @@ _SHORT_ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _YEAR_1, _YEAR_10000 = -719_162, 2_932_897  # in days since the epoch
 _DAY = 86_400_000_000
+_SHORT_COLUMN = 2_000  # in values; the calls that spell it cost more than a copy
+_NULL = pa.scalar("null", pa.string())
 
 
 def instant(microseconds: int) -> str:
@@ -49,10 +52,29 @@ def json_pieces(array: pa.Array, type_: str) -> list[Piece]:
         return ["null"]
     text = as_text(array, type_)
     if type_ == "boolean" or type_ in types.INTEGERS or type_ in types.FLOATS:
-        return [_quoted_where_unsafe(text, type_).fill_null("null")]
+        text = _quoted_where_unsafe(text, type_)
+        return [text.fill_null(_NULL) if text.null_count else text]
     if array.null_count:
-        return [quoted(text).fill_null("null")]
+        return [quoted(text).fill_null(_NULL)]
     return ['"', _escaped(text), '"']
+
+
+def json_pieces_of_each(columns: list[tuple[pa.Array, str]]) -> list[list[Piece]]:
+    """The same for many columns. Short ones of one type are spelled together, whatever their tables."""
+    spelled: list[list[Piece]] = [[] for _ in columns]
+    alike = defaultdict(list)
+    for place, (array, type_) in enumerate(columns):
+        if array.null_count < len(array) < _SHORT_COLUMN:
+            alike[type_, array.type, array.null_count > 0].append(place)
+        else:
+            spelled[place] = json_pieces(array, type_)
+    for (type_, *_), places in alike.items():
+        arrays, start = [columns[place][0] for place in places], 0
+        pieces = json_pieces(pa.concat_arrays(arrays), type_)
+        for place, count in zip(places, map(len, arrays), strict=True):
+            spelled[place] = [it if isinstance(it, str) else it.slice(start, count) for it in pieces]
+            start += count
+    return spelled
 
 
 def as_text(array: pa.Array, type_: str) -> pa.StringArray:

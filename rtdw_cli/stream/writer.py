@@ -2,7 +2,7 @@
 
 import errno
 import select
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import msgspec
 import numpy as np
@@ -14,10 +14,12 @@ from rtdw_cli.stream.arrays import Indices, joined_bytes, whole
 from rtdw_cli.stream.blocks import widen_pipe
 from rtdw_cli.stream.events import OPS, Batch, Control, Declared, ForeignKey, Rows, Schema
 from rtdw_cli.stream.memory import reuse_buffers
-from rtdw_cli.stream.spelling import Piece, concatenate, json_pieces
+from rtdw_cli.stream.spelling import Piece, concatenate, json_pieces, json_pieces_of_each
 from rtdw_cli.stream.types import UNKNOWN
 
 _ENCODER = msgspec.json.Encoder()
+_OPS = pa.array(OPS, pa.string())
+_NOTHING = pa.scalar("", pa.string())
 
 
 class Writer:
@@ -61,7 +63,8 @@ def schema_line(declared: Declared) -> Schema:
 
 def render(batch: Batch) -> pa.Buffer:
     """A batch's lines in order. It may hold several `Rows` of a table, each with its own columns."""
-    parts = [(rows.lines, row_lines(rows)) for rows in batch.rows if len(rows)]
+    present = [rows for rows in batch.rows if len(rows)]
+    parts = list(zip([rows.lines for rows in present], lines_of_each(present), strict=True))
     if controls := [*batch.commits, *batch.rejects.values()]:
         numbers = np.concatenate([batch.commit_lines, np.fromiter(batch.rejects, np.int64)])
         parts.append(
@@ -83,24 +86,42 @@ def in_order(parts: list[tuple[Indices, pa.StringArray]]) -> pa.Buffer:
 
 def row_lines(rows: Rows) -> pa.StringArray:
     """Each row's line, with its line end."""
-    op = OPS[rows.ops[0]] if (rows.ops == rows.ops[0]).all() else pa.array(OPS).take(rows.ops)
+    return lines_of_each([rows])[0]
+
+
+def lines_of_each(many: list[Rows]) -> list[pa.StringArray]:
+    """The same for many tables, at a fraction of the cost if each has few rows."""
+    spelled = iter(json_pieces_of_each([column for rows in many for column in _columns(rows)]))
+    return [_lines(rows, spelled) for rows in many]
+
+
+def _columns(rows: Rows) -> Iterator[tuple[pa.Array, str]]:
+    """Each with its type, in the order of a line."""
+    if rows.tx is not None:
+        yield whole(rows.tx), "varchar" if rows.tx.type == pa.string() else "bigint"
+    if rows.ts is not None:
+        yield whole(rows.ts), "timestamptz"
+    for name, array in zip(rows.values.column_names, rows.values.columns, strict=True):
+        yield whole(array), rows.shape.columns[name].type
+    if rows.before is not None:
+        for name, array in zip(rows.before.type.names, rows.before.flatten(), strict=True):
+            yield array, rows.shape.columns[name].type
+
+
+def _lines(rows: Rows, spelled: Iterator[list[Piece]]) -> pa.StringArray:
+    """It takes one from `spelled` for each of its columns."""
+    op = OPS[rows.ops[0]] if (rows.ops == rows.ops[0]).all() else _OPS.take(rows.ops)
     pieces: list[Piece] = [f'{{"_table":{_json(rows.table)},"_op":"', op, '"']
     if rows.tx is not None:
-        pieces += _optional(
-            "_tx", rows.tx, json_pieces(rows.tx, "varchar" if rows.tx.type == pa.string() else "bigint")
-        )
+        pieces += _optional("_tx", rows.tx, next(spelled))
     if rows.ts is not None:
-        pieces += _optional("_ts", rows.ts, json_pieces(rows.ts, "timestamptz"))
-    for name, array in zip(rows.values.column_names, rows.values.columns, strict=True):
-        pieces += [f",{_json(name)}:", *json_pieces(whole(array), rows.shape.columns[name].type)]
+        pieces += _optional("_ts", rows.ts, next(spelled))
+    for name in rows.values.column_names:
+        pieces += [f",{_json(name)}:", *next(spelled)]
     if rows.before is not None:
         members: list[Piece] = []
-        for name, array in zip(rows.before.type.names, rows.before.flatten(), strict=True):
-            members += [
-                "," if members else "",
-                f"{_json(name)}:",
-                *json_pieces(array, rows.shape.columns[name].type),
-            ]
+        for name in rows.before.type.names:
+            members += ["," if members else "", f"{_json(name)}:", *next(spelled)]
         pieces += _optional("_before", rows.before, ["{", *members, "}"])
     if rows.unchanged is not None:
         names = concatenate(
@@ -117,7 +138,7 @@ def _optional(name: str, array: pa.Array, value: list[Piece]) -> list[Piece]:
     if array.null_count == len(array):
         return []
     member = [f',"{name}":', *value]
-    return [pc.if_else(array.is_valid(), concatenate(member), "")] if array.null_count else member
+    return [pc.if_else(array.is_valid(), concatenate(member), _NOTHING)] if array.null_count else member
 
 
 def _json(text: str) -> str:
