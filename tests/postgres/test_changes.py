@@ -41,6 +41,31 @@ def test_a_snapshot_hands_over_to_changes(pipeline, db, rtdw):
     assert {line["_op"] for line in pipeline.sync().lines} == {"open", "commit"}
 
 
+def test_changes_of_many_unlike_tables_in_turn(pipeline, db):
+    values = ["n::text", "nullif(n % 3, 0) > 1", "n / 8::float8", "repeat('\"', n)", "n * 10000000000"]
+    selects = {
+        f"t{number}": ", ".join(["n", *(f"{values[(number + i) % 5]} AS c{i}" for i in range(number % 4))])
+        for number in range(20)
+    }
+    db.execute(
+        *(
+            f"CREATE TABLE {name} AS SELECT {select} FROM generate_series(1, 4) AS n;"
+            f" ALTER TABLE {name} ADD PRIMARY KEY (n)"
+            for name, select in selects.items()
+        ),
+        "ALTER TABLE t3 REPLICA IDENTITY FULL",
+    )
+    pipeline.sync()
+    changes = (
+        "INSERT INTO {0} SELECT {1} FROM generate_series(5, 9) AS n;",
+        "UPDATE {0} SET n = -n WHERE n % 2 = 0;",
+        "DELETE FROM {0} WHERE n % 3 = 0;",
+    )
+    db.execute("".join(change.format(*table) for change in changes for table in selects.items()))
+    assert "truncate" not in {line["_op"] for line in pipeline.sync().lines}
+    pipeline.assert_equal(*selects)
+
+
 @pytest.mark.parametrize("identity", ["DEFAULT", "FULL"])
 def test_a_large_value_outlives_updates_of_other_columns(pipeline, db, identity):
     db.execute(

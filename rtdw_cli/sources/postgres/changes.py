@@ -72,18 +72,17 @@ class TableDecoder:
             old, tags[places] = self._old_rows(changes, tags[places])
             old = {name: spread(text, places, count) for name, text in old.items()}
         tuples = Tuples(block, tags, len(self.layout))
-        new = {name: tuples.text(index) for name, index in self._new.items()}
+        new = tuples.texts(self._new)
         missing: dict[str, Mask] = {}
-        for name, index in self._new.items():
-            unchanged = tuples.unchanged(index)
-            if name in old and unchanged.any():
+        for name, unchanged in tuples.unchanged(self._new).items():
+            if name in old:
                 new[name] = pc.if_else(unchanged, old[name], new[name])
                 unchanged &= mask(new[name].is_null())
             if unchanged.any():
                 missing[name] = unchanged
         self._generate(changes, new, missing)
         rows = self._rows(changes, np.where(is_update, UPDATE, INSERT), new)
-        if before := spell(self.table, old):
+        if before := old and spell(self.table, old):
             struct = pa.StructArray.from_arrays(list(before.values()), list(before), mask=pa.array(~has_old))
             rows = replace(rows, before=struct)
         listed = {
@@ -115,7 +114,7 @@ class TableDecoder:
         ):
             raise Unreadable
         tuples = Tuples(block, tags, len(self.layout))
-        old = {name: tuples.text(index) for name, index in self._old.items()}
+        old = tuples.texts(self._old)
         if self.table.logs_old_rows:
             old |= {name: self._generator.compute(f, old, len(tags)) for name, f in self._formulas.items()}
         return old, tuples.ends

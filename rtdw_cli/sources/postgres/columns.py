@@ -37,7 +37,8 @@ _SCALARS = {
 }
 AS_TEXT = (types.TEXT, "plain")
 _FIRST_DECIMAL = "decimal(10,0)"
-_DEEP_JSON = 500  # characters; a shorter document can't be nested too deeply for a parser
+_DEEP_JSON = pa.scalar(500, pa.int32())  # characters; a shorter document can't be nested too deeply
+_T, _TRUE, _FALSE, _NEGATIVE_ZERO = pa.array(["t", "true", "false", "-0"], pa.string())
 _MARK = "\0"  # PostgreSQL's text never holds it
 
 
@@ -105,11 +106,11 @@ def _loadable(text: pa.Array, type_: str) -> pa.Array:
 
 
 def _boolean(text: pa.Array, type_: str) -> pa.Array:
-    return pa.array(["false", "true"]).take(pc.equal(text, "t").cast(pa.int8()))
+    return pc.if_else(pc.equal(text, _T), _TRUE, _FALSE)
 
 
 def _float(text: pa.Array, type_: str) -> pa.Array:
-    negative_zero = pc.equal(text, "-0")  # JSON parsers read that as the integer 0
+    negative_zero = pc.equal(text, _NEGATIVE_ZERO)  # JSON parsers read that as the integer 0
     return pc.if_else(negative_zero, "-0.0", text) if mask(negative_zero).any() else text
 
 

@@ -7,12 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from rtdw_cli.sources.postgres.position import POSTGRES_EPOCH, Witness
-from rtdw_cli.stream.arrays import Indices, Mask, stretches
+from rtdw_cli.stream.arrays import Indices, Mask, joined_bytes, strings
 
 BEGIN, COMMIT, RELATION, TRUNCATE, INSERT, UPDATE, DELETE, MESSAGE = b"BCRTIUDM"
 KEEPALIVE = ord("k")
 _KNOWN_KINDS = np.isin(np.arange(256), list(b"BCRTIUDMYOk"))  # with Type and Origin, which need no action
 _CELL_KINDS = np.isin(np.arange(256), list(b"ntu"))
+_LENGTH = 4  # the bytes between a text's kind and itself
 _LOG_HEADER = 25  # "w", two LSNs and the time of sending
 _COPY_SIGNATURE, _COPY_HEADER, _COPY_ROW_HEADER, _COPY_TRAILER = b"PGCOPY", 19, 6, b"\xff\xff"
 _PADDING = bytes(8)  # lets an integer be read at every byte, as if each value had a length
@@ -37,7 +38,7 @@ class Message(NamedTuple):
 class Block:
     """A buffer that can be read at many places at once."""
 
-    def __init__(self, data: bytearray, sizes: list[int]) -> None:
+    def __init__(self, data: bytearray, sizes: list[int] | Indices) -> None:
         size = len(data)
         lengths = np.fromiter(sizes, np.int64, len(sizes))
         self.ends = np.cumsum(lengths)  # of the messages
@@ -88,6 +89,16 @@ class Messages:
 
     def __getitem__(self, part: slice) -> "Messages":
         return Messages(self.block, self.starts[part])
+
+    def rearranged(self, order: Indices) -> "Messages":
+        """With some of them copied to a new block in another order. Only those can then be read."""
+        edges = np.concatenate([[0], self.block.ends])
+        chosen = np.searchsorted(self.block.ends, self.starts[order], "right")
+        copies = strings(self.block.bytes, edges).take(chosen)
+        block = Block(bytearray(joined_bytes(copies)), np.diff(edges)[chosen])
+        starts = np.zeros(len(self), np.int64)
+        starts[order] = block.starts + self.starts[order] - edges[chosen]
+        return Messages(block, starts)
 
     def check_kinds(self) -> None:
         if not _KNOWN_KINDS[self.kinds].all():
@@ -166,14 +177,14 @@ class Tuples:
 
     def __init__(self, block: Block, tags: Indices, width: int) -> None:
         self._block = block
-        self._cells = []
-        places = tags + 3  # past the tag and the count of columns
-        for _ in range(width):
-            kinds = block.bytes[places]
-            has_text = kinds == ord("t")
-            starts = places + 5
-            places = np.where(has_text, starts + block.words(places + 1), places + 1)
-            self._cells.append((kinds, has_text, starts, places))
+        # Where each column's cells begin, and last where the rows end.
+        edges = self._edges = np.empty((width + 1, len(tags)), np.int64)
+        places = edges[0] = tags + 3  # past the tag and the count of columns
+        self._kinds = np.empty((width, len(tags)), np.uint8)
+        for column in range(width):
+            kinds = self._kinds[column] = block.bytes[places]
+            after = places + 1
+            places = edges[column + 1] = after + (block.words(after) + _LENGTH) * (kinds == ord("t"))
         self.ends = places
         # The texts are cut from the block unchecked. Only an old row has more of its message after it.
         left = block.ends[np.searchsorted(block.ends, tags, "right")] - places
@@ -181,16 +192,27 @@ class Tuples:
         if not (
             ((left == 0) | is_followed).all()
             and (block.words(tags + 1) >> 16 == width).all()
-            and all(_CELL_KINDS.take(kinds).all() for kinds, *_ in self._cells)
+            and _CELL_KINDS.take(self._kinds).all()
         ):
             raise ValueError("a row does not fit its message")
 
-    def text(self, column: int) -> pa.StringArray:
-        """A column's values; null also where they are unchanged."""
-        _, has_text, starts, ends = self._cells[column]
-        return stretches(self._block.bytes, np.minimum(starts, ends), ends, has_text)
+    def texts(self, columns: dict[str, int]) -> dict[str, pa.StringArray]:
+        """Some columns' values; null also where they are unchanged."""
+        if not columns:
+            return {}
+        width, count = self._kinds.shape
+        # The block, seen as strings that alternate between a value and the gap up to the next.
+        offsets = np.empty((count, width, 2), np.int64)
+        offsets[..., 1] = self._edges[1:].T
+        offsets[..., 0] = np.minimum(self._edges[:-1] + 1 + _LENGTH, self._edges[1:]).T
+        chosen = np.fromiter(columns.values(), np.int64)
+        cells = 2 * (chosen[:, np.newaxis] + width * np.arange(count)).ravel()
+        is_null = (self._kinds[chosen] != ord("t")).ravel()
+        values = strings(self._block.bytes, offsets.ravel()).take(pa.array(cells, mask=is_null))
+        return {name: values.slice(turn * count, count) for turn, name in enumerate(columns)}
 
-    def unchanged(self, column: int) -> Mask:
-        """Where an update left a large value as it was, and the log left it out."""
-        is_unchanged: Mask = self._cells[column][0] == ord("u")
-        return is_unchanged
+    def unchanged(self, columns: dict[str, int]) -> dict[str, Mask]:
+        """For those that have any, where an update left a large value as it was, and the log left it out."""
+        is_unchanged = self._kinds == ord("u")
+        has_any = is_unchanged.any(axis=1).tolist()
+        return {name: is_unchanged[column] for name, column in columns.items() if has_any[column]}

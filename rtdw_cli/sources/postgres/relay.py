@@ -20,6 +20,9 @@ from rtdw_cli.stream.events import Batch, Rows, Schema, Truncate
 from rtdw_cli.stream.spelling import instant
 from rtdw_cli.stream.writer import Writer
 
+# To cut out a table's values, Arrow sets aside room for all that lies between them. So many do better apart.
+_MANY_TABLES = 16
+
 
 class Relay:
     def __init__(self, tracker: Tracker, generator: Generator, writer: Writer, events: Events) -> None:
@@ -84,13 +87,16 @@ class Relay:
         self._xid, self._time = int(xids[-1]), int(times[-1])
         found = messages.find(pgoutput.INSERT, pgoutput.UPDATE, pgoutput.DELETE)
         transactions: Indices = np.searchsorted(begins, found)
+        by_table = groups(messages.oids(found))
+        if len(by_table) > _MANY_TABLES:
+            block = block.rearranged(found[np.concatenate(list(by_table.values()))] + start)
         changes = Changes(block, found + start, xids[transactions], times[transactions])
         emitted = messages.find(pgoutput.MESSAGE)
         batch = self._events.decode(
             (Moment(index + start, int(xids[turn]), int(times[turn])), messages.message(index))
             for index, turn in zip(emitted.tolist(), np.searchsorted(begins, emitted), strict=True)
         )
-        for oid, places in groups(messages.oids(found)).items():
+        for oid, places in by_table.items():
             batch.rows.extend(self._rows(oid, changes.pick(places)))
         return batch
 
