@@ -78,6 +78,25 @@ def test_a_conflict_that_evicts_nothing_is_no_delete(app):
     assert changes(app.sync(), "id", "n") == [("update", 1, 1), ("delete", 1, 1), ("insert", 4, 2)]
 
 
+def test_upserts_and_replaces_in_tables_with_the_same_rowids(app):
+    tables, chance = ("a", "b", "c"), random.Random(3)
+    app.install("".join(f"CREATE TABLE {name} (id INT PRIMARY KEY, u INT UNIQUE, n INT);" for name in tables))
+    statements = [
+        "INSERT OR REPLACE INTO {} VALUES ({}, {}, 0);",
+        "INSERT OR IGNORE INTO {} VALUES ({}, {}, 0);",
+        "INSERT INTO {} VALUES ({}, {}, 0) ON CONFLICT DO UPDATE SET n = n + 1;",
+        "UPDATE OR REPLACE {} SET u = {} WHERE id = {};",
+        "DELETE FROM {} WHERE id = {} AND u > {};",
+    ]
+    picks = (
+        each.format(chance.choice(tables), chance.randrange(40), chance.randrange(40))
+        for each in chance.choices(statements, k=600)
+    )
+    app.run(f"BEGIN; {' '.join(picks)} COMMIT;")
+    assert not snapshots(app.sync())
+    app.assert_mirrored()
+
+
 def test_the_applications_own_triggers_and_cascades(app):
     app.install("""
         CREATE TABLE parent (id INTEGER PRIMARY KEY, name TEXT, edits INT DEFAULT 0);

@@ -7,9 +7,7 @@ the row: in a0, a1, ... and, for an update, as it was before in b0, b1, ...
 import sqlite3
 from typing import NamedTuple
 
-from rtdw_cli.sources.sqlite.database import quote
-from rtdw_cli.sources.sqlite.tables import OWN_PREFIX, Table, column_types
-from rtdw_cli.stream.events import DELETE, INSERT, UPDATE
+from rtdw_cli.sources.sqlite.tables import OWN_PREFIX, column_types
 
 LOG = f"{OWN_PREFIX}changes"
 CONFLICT = 3  # beside the stream's three operations: a row that is in the way of the one being written
@@ -71,44 +69,6 @@ def delete_before(connection: sqlite3.Connection, kept: int) -> None:
     connection.execute(f"DELETE FROM {LOG} WHERE id < ?", [kept])
     blanks = "".join(f", {column} = NULL" for column in _value_columns(connection))
     connection.execute(f"UPDATE {LOG} SET kind = {MARK}{blanks} WHERE id = ?", [kept])
-
-
-def numbers_with_conflicts(view: sqlite3.Connection, after: int) -> set[int]:
-    query = f"SELECT DISTINCT kind / {KINDS} FROM {LOG} WHERE id > ? AND kind % {KINDS} = {CONFLICT}"
-    return {number for (number,) in view.execute(query, [after])}
-
-
-def evictions(view: sqlite3.Connection, table: Table, number: int, after: int) -> list[int]:
-    """The ids of the conflicts that ended with the row being replaced, for which no trigger fires.
-
-    A row survived its conflict if the next thing heard of it is that it was there to be changed,
-    or, with nothing more heard, if it is in the table now.
-    """
-    base = number * KINDS
-    places = [table.slots.index(name) for name in table.identity]
-    new, old = (", ".join(f"{image}{place}" for place in places) for image in "ab")
-    still_there = " AND ".join(
-        f"{quote(name)} = heard.a{place} AND {quote(name)} = heard.a{place} COLLATE BINARY"
-        for name, place in zip(table.identity, places, strict=True)
-    )
-    query = f"""
-        WITH {OWN_PREFIX}conflicts AS MATERIALIZED (
-            SELECT {new} FROM {LOG} WHERE id > :after AND kind = {base + CONFLICT}
-        )
-        SELECT id FROM (
-            SELECT *, lead(what) OVER (PARTITION BY {new} ORDER BY id, what DESC) AS next FROM (
-                SELECT id, iif(kind = {base + UPDATE}, {INSERT}, kind - {base}) AS what, {new} FROM {LOG}
-                WHERE id > :after AND kind BETWEEN {base} AND {base + CONFLICT}
-                    AND ({new}) IN {OWN_PREFIX}conflicts
-                UNION ALL
-                SELECT id, {DELETE}, {old} FROM {LOG}
-                WHERE id > :after AND kind = {base + UPDATE} AND ({old}) IN {OWN_PREFIX}conflicts
-            )
-        ) AS heard
-        WHERE what = {CONFLICT} AND coalesce(
-            next = {INSERT}, NOT EXISTS (SELECT 1 FROM {quote(table.name)} AS live WHERE {still_there})
-        )"""
-    return [entry for (entry,) in view.execute(query, {"after": after})]
 
 
 def _position(view: sqlite3.Connection, id_: str) -> Position | None:

@@ -17,6 +17,7 @@ from rtdw_cli.sources.sqlite import changelog, readers, triggers
 from rtdw_cli.sources.sqlite.changelog import Position
 from rtdw_cli.sources.sqlite.database import Database, schema_version
 from rtdw_cli.sources.sqlite.events import Events
+from rtdw_cli.sources.sqlite.evictions import evictions
 from rtdw_cli.sources.sqlite.keeper import Keeper
 from rtdw_cli.sources.sqlite.mirror import Mirror
 from rtdw_cli.sources.sqlite.sender import Sender, Stamp, Views
@@ -214,16 +215,11 @@ class Run:
         self._database.write(install)
 
     def _evictions(self, view: sqlite3.Connection, end: Position) -> Indices:
-        found = []
-        if self._sent and self._sent != end:
-            numbers = changelog.numbers_with_conflicts(view, self._sent.id) if self._can_evict() else set()
-            for mirror in self._survey.mirrors.values():
-                if mirror.in_step and mirror.number in numbers:
-                    found += changelog.evictions(view, mirror.table, mirror.number, self._sent.id)
-        return np.sort(np.array(found, np.int64))
-
-    def _can_evict(self) -> bool:
-        return any(mirror.table.unique for mirror in self._survey.mirrors.values())
+        if not self._sent or self._sent == end:
+            return np.empty(0, np.int64)
+        mirrors = self._survey.mirrors.values()
+        tables = {each.number: each.table for each in mirrors if each.in_step and each.table.unique}
+        return evictions(view, tables, self._sent.id)
 
     def _send_changes(self, views: Views, end: Position, evicted: Indices) -> None:
         if self._sent and self._sent != end:

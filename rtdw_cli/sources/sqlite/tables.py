@@ -69,12 +69,12 @@ def describe(view: sqlite3.Connection, name: str) -> Table:
         for (column,) in view.execute("SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk", [name])
     )
     indexes = view.execute(
-        'SELECT name, origin FROM pragma_index_list(?) WHERE "unique" ORDER BY name', [name]
+        'SELECT name, origin, partial FROM pragma_index_list(?) WHERE "unique" ORDER BY name', [name]
     ).fetchall()
-    unique = [_unique_index(view, index) for index, _ in indexes]
+    unique = [_unique_index(view, index, is_partial) for index, _, is_partial in indexes]
     [(without_rowid,)] = view.execute("SELECT wr FROM pragma_table_list(?) WHERE schema = 'main'", [name])
     identity = key
-    if not without_rowid and (not key or any(origin == "pk" for _, origin in indexes)):
+    if not without_rowid and (not key or any(origin == "pk" for _, origin, _ in indexes)):
         rowid = _rowid_name(name, columns)
         identity = (rowid,)
         unique.append(UniqueIndex((Term(rowid, "BINARY", rowid),)))
@@ -105,10 +105,12 @@ def _references(view: sqlite3.Connection, table: str) -> Iterator[ForeignKey]:
         yield ForeignKey(tuple(column for column, _ in pairs), parent, tuple(to for _, to in pairs if to))
 
 
-def _unique_index(view: sqlite3.Connection, index: str) -> UniqueIndex:
+def _unique_index(view: sqlite3.Connection, index: str, is_partial: bool) -> UniqueIndex:
     parts = view.execute("SELECT name, coll FROM pragma_index_xinfo(?) WHERE key", [index]).fetchall()
-    created = view.execute("SELECT sql FROM sqlite_master WHERE type = 'index' AND name = ?", [index])
-    expressions, condition = _split_index((created.fetchone() or [None])[0] or "")
+    sql = ""
+    if is_partial or any(column is None for column, _ in parts):  # finding it reads the whole schema
+        [(sql,)] = view.execute("SELECT sql FROM sqlite_master WHERE type = 'index' AND name = ?", [index])
+    expressions, condition = _split_index(sql)
     terms = (
         Term(expressions[place] if column is None else quote(column), collation, column)
         for place, (column, collation) in enumerate(parts)
