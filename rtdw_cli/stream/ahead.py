@@ -11,6 +11,7 @@ B = TypeVar("B")
 T = TypeVar("T")
 
 _WORKERS = min(os.cpu_count() or 1, 4)
+_LARGE_BYTES = 12 << 20  # only one such block waits at a time
 
 
 class Ahead(Generic[T]):
@@ -24,6 +25,7 @@ class Ahead(Generic[T]):
         while (started := self._started.get()) is not None:
             if isinstance(started, BaseException):
                 raise started
+            self._started.task_done()
             yield started.result()
 
     @property
@@ -36,6 +38,8 @@ class Ahead(Generic[T]):
             with ThreadPoolExecutor(_WORKERS) as workers:
                 for block in blocks:
                     self._started.put(workers.submit(work, block))
+                    if isinstance(block, bytes) and len(block) > _LARGE_BYTES:
+                        self._started.join()
             self._started.put(None)
         except BaseException as error:
             self._started.put(error)

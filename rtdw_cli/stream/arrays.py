@@ -109,7 +109,9 @@ def find(data: Bytes, test: Callable[[Bytes], Mask], overlap: int = 0, width: in
 
     It works on pieces whose temporaries stay in the processor's cache, which is four times as fast.
     """
-    pieces = range(0, max(len(data), 1), _PIECE_BYTES)
+    if len(data) <= _PIECE_BYTES:
+        return np.flatnonzero(test(data)) * width
+    pieces = range(0, len(data), _PIECE_BYTES)
     return np.concatenate(
         [np.flatnonzero(test(data[at : at + _PIECE_BYTES + overlap])) * width + at for at in pieces]
     )

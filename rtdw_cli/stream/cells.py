@@ -19,6 +19,7 @@ NULL, BOOLEAN, NUMBER, STRING, NESTED = range(5)
 _KIND_BY_INITIAL = np.full(256, NUMBER, np.uint8)
 for _initials, _kind in ((b"n", NULL), (b"tf", BOOLEAN), (b'"', STRING), (b"{[", NESTED)):
     _KIND_BY_INITIAL[list(_initials)] = _kind
+_KIND_BY_TYPE = {pa.string().id: STRING, pa.bool_().id: BOOLEAN}
 
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _STRING = msgspec.json.Decoder(str)
@@ -37,7 +38,7 @@ class Cells:
         """The kind of every cell that is not null, if they are of one."""
         if self.mixed_kinds is not None:
             return None
-        return {pa.string(): STRING, pa.bool_(): BOOLEAN}.get(self.values.type, NUMBER)
+        return _KIND_BY_TYPE.get(self.values.type.id, NUMBER)
 
     @property
     def kinds(self) -> Bytes:
@@ -105,15 +106,12 @@ class Picker:
             rows = self._decoder.decode_lines(joined_bytes(lines))
         except (ValueError, RecursionError):
             return None
-        places = np.arange(len(rows))
-        columns = {
-            name: _cells(_tokens(map(get, rows)), places, len(rows)) for name, get in self._getters.items()
-        }
+        columns = {name: Cells(*_cells(_tokens(map(get, rows)))) for name, get in self._getters.items()}
         return {name: cells for name, cells in columns.items() if cells.values.null_count < len(rows)}
 
 
 def _tokens(raw: Iterable[msgspec.Raw]) -> pa.StringArray:
-    return pc.split_pattern(pa.array([b"\n".join(raw)]), b"\n").flatten().view(pa.string())
+    return pc.split_pattern(pa.array([b"\n".join(raw)], pa.binary()), b"\n").flatten().view(pa.string())
 
 
 def _nested_places(cells: Cells, bracket: str, reason: str, bad: dict[int, str]) -> Indices:
@@ -135,23 +133,25 @@ def _columns(
     names = pa.array(list(chain.from_iterable(decoded)), pa.string()).dictionary_encode()
     if len(names.dictionary) * length > most_cells:
         raise TooSparse
-    members = _tokens(chain.from_iterable(map(dict.values, decoded)))
+    text, kinds = _cells(_tokens(chain.from_iterable(map(dict.values, decoded))))
     codes = names.indices.to_numpy()
     too_wide = rows[codes >= MAX_COLUMNS + len(RESERVED)]
     bad.update(dict.fromkeys(too_wide.tolist(), f"a table can have at most {MAX_COLUMNS:,} columns"))
-    return {
-        names.dictionary[code].as_py(): _cells(members.take(found), rows[found], length)
-        for code, found in groups(
-            np.where(np.isin(rows, too_wide), -1, codes) if len(too_wide) else codes
-        ).items()
-        if code >= 0
-    }
+    members = groups(np.where(np.isin(rows, too_wide), -1, codes) if len(too_wide) else codes)
+    columns, labels = {}, names.dictionary.to_pylist()
+    for code, found in members.items():
+        if code >= 0:
+            own_kinds = np.zeros(length, np.uint8)
+            own_kinds[rows[found]] = kinds[found]
+            columns[labels[code]] = Cells(spread(text.take(found), rows[found], length), own_kinds)
+    return columns
 
 
-def _cells(tokens: pa.StringArray, places: Indices, length: int) -> Cells:
+def _cells(tokens: pa.StringArray) -> tuple[pa.StringArray, Bytes]:
+    """The values and the kinds of some JSON tokens."""
     data = np.frombuffer(joined_bytes(tokens), np.uint8)
-    found = _KIND_BY_INITIAL[data[offsets_of(tokens)[:-1]]]
-    text, is_string = tokens, found == STRING
+    kinds = _KIND_BY_INITIAL[data[offsets_of(tokens)[:-1]]]
+    text, is_string = tokens, kinds == STRING
     if is_string.any():
         unquoted = pc.binary_slice(tokens.view(pa.binary()), 1, -1).view(pa.string())
         text = unquoted if is_string.all() else pc.if_else(is_string, unquoted, tokens)
@@ -159,6 +159,4 @@ def _cells(tokens: pa.StringArray, places: Indices, length: int) -> Cells:
             escaped = is_string & mask(pc.match_substring(tokens, "\\"))
             contents = _STRING.decode_lines(joined_bytes(tokens.filter(escaped)))
             text = pc.replace_with_mask(text, escaped, pa.array(contents, pa.string()))
-    kinds = np.zeros(length, np.uint8)
-    kinds[places] = found
-    return Cells(spread(only(text, found != NULL), places, length), kinds)
+    return only(text, kinds != NULL), kinds

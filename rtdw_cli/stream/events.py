@@ -1,5 +1,6 @@
 """The stream in memory: control lines one by one, and rows by the batch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -127,11 +128,16 @@ class Rows:
         if keep.all():
             return self
         mask = pa.array(keep)
+        return self._narrowed(keep, lambda array: array.filter(mask))
+
+    def within(self, span: slice) -> "Rows":
+        """With no copy, so it keeps all the rows in memory."""
+        return self if len(self.lines[span]) == len(self) else self._narrowed(span, lambda array: array[span])
+
+    def _narrowed(self, keep: Mask | slice, narrow: Callable[[Any], Any]) -> "Rows":
         optional = {name: getattr(self, name) for name in ("values", "tx", "ts", "before", "unchanged")}
         # A table with no columns has no length either.
-        kept = {
-            name: array.filter(mask) for name, array in optional.items() if array is not None and len(array)
-        }
+        kept = {name: narrow(array) for name, array in optional.items() if array is not None and len(array)}
         return replace(self, ops=self.ops[keep], lines=self.lines[keep], **kept)
 
 
@@ -148,14 +154,15 @@ class Batch:
     def split(self, line: int) -> tuple["Batch", "Batch"]:
         """What comes before a line, and what comes from it on."""
         count = int(np.searchsorted(self.commit_lines, line))
+        cuts = [(rows, int(rows.lines.searchsorted(line))) for rows in self.rows]
         head = Batch(
-            [rows.where(rows.lines < line) for rows in self.rows if rows.lines[0] < line],
+            [rows.within(slice(cut)) for rows, cut in cuts if cut],
             self.commits[:count],
             self.commit_lines[:count],
             {number: reject for number, reject in self.rejects.items() if number < line},
         )
         tail = Batch(
-            [rows.where(rows.lines >= line) for rows in self.rows if rows.lines[-1] >= line],
+            [rows.within(slice(cut, None)) for rows, cut in cuts if cut < len(rows)],
             self.commits[count:],
             self.commit_lines[count:],
             {number: reject for number, reject in self.rejects.items() if number >= line},

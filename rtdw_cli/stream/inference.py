@@ -3,6 +3,7 @@
 Each step depends only on the values before it, so it never matters where batches are cut.
 """
 
+import re
 from contextlib import suppress
 
 import numpy as np
@@ -80,7 +81,7 @@ def _first_type(cells: Cells) -> str:
         return {BOOLEAN: "boolean", NUMBER: "bigint", NESTED: "json"}[int(kinds[first])]
     text = cells.values.slice(first, 1)
     for type_, spelling in _ISO_8601.items():
-        if matching(text, spelling)[0] and not values.parse(text, type_).null_count:
+        if re.fullmatch(spelling, text[0].as_py(), re.ASCII) and not values.parse(text, type_).null_count:
             return type_
     return types.TEXT
 
@@ -104,7 +105,8 @@ def _fit_numbers(column: Column, numbers: pa.Array) -> tuple[Column, pa.Array]:
         with suppress(pa.ArrowInvalid):
             numbers = numbers.cast(pa.int64())
     if numbers.type == pa.int64():
-        return column._replace(past_double=column.past_double or bool(_is_large(numbers).any())), numbers
+        is_news = not column.past_double and _is_large(numbers).any()
+        return column._replace(past_double=True) if is_news else column, numbers
     numbers = numbers.cast(pa.string())
     is_whole = matching(numbers, r"-?\d+")
     integers = values.parse(only(numbers, is_whole), "bigint")

@@ -10,16 +10,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtdw_cli.stream.arrays import Bytes, Indices, find, groups, mask, offsets_of, strings
+from rtdw_cli.stream.arrays import Bytes, Indices, find, groups, mask, offsets_of, stretches, strings
 from rtdw_cli.stream.events import OPS, Commit, Hold, Open, Reject, Resume, Schema, Truncate
 from rtdw_cli.stream.lines import decode_lines
 
 T = TypeVar("T")
 ControlLine = Open | Schema | Truncate | Reject | Hold | Resume
 
-_OUR_ROW = re.compile(rb'\{"_table":"([ !#-\[\]-~]+)","_op":"')
+_BEFORE_TABLE, _AFTER_TABLE = b'{"_table":"', b'","_op":"'
+_PLAIN_NAME = re.compile(rb"[ !#-\[\]-~]+")
+_OUR_ROW = re.compile(b"%s(%s)%s" % (re.escape(_BEFORE_TABLE), _PLAIN_NAME.pattern, _AFTER_TABLE))
 _OUR_COMMIT = b'{"_op":"commit",'
-_TABLES_BY_PREFIX = 8  # each costs a pass over the lines; past so many, decoding each line is cheaper
+_WORTH_A_PASS = 8  # a table with fewer than one line in so many is not looked for alone
 _OP_INITIALS = np.isin(np.arange(256), [ord(op[0]) for op in OPS])
 
 
@@ -90,20 +92,37 @@ def _may_have_addresses(data: Bytes) -> bool:
 def _by_prefix(routed: Routed, data: Bytes, left: Indices) -> tuple[Indices, Indices]:
     """Route the lines that begin as our writer begins them. Returns the others, and the commits."""
     lines = routed.lines.view(pa.binary())
-    starts = offsets_of(lines)
     is_commit = mask(pc.starts_with(lines, _OUR_COMMIT))
     left = left[~is_commit[left]]
-    for _ in range(_TABLES_BY_PREFIX):
-        match = len(left) and _OUR_ROW.match(lines[left[-1]].as_py())
-        if not match or match[1].decode() in routed.rows:
-            break
-        initials = data.take(starts[left] + match.end(), mode="clip")
+    while len(left) and (match := _OUR_ROW.match(lines[left[-1]].as_py())):
+        initials = data.take(offsets_of(lines)[left] + match.end(), mode="clip")
         found = mask(pc.starts_with(lines, match[0]))[left] & _OP_INITIALS[initials]
-        if not found.any():
-            break
+        if np.count_nonzero(found) * _WORTH_A_PASS < len(lines):
+            return _by_any_prefix(routed, data, left), np.flatnonzero(is_commit)
         routed.rows[match[1].decode()] = left[found]
         left = left[~found]
     return left, np.flatnonzero(is_commit)
+
+
+def _by_any_prefix(routed: Routed, data: Bytes, left: Indices) -> Indices:
+    """The same for all tables at once. Returns the other lines."""
+    lines = routed.lines.view(pa.binary())
+    starts = offsets_of(lines)[left].astype(np.int64)
+    ends = starts + pc.find_substring(lines, _AFTER_TABLE).to_numpy()[left]
+    starts += len(_BEFORE_TABLE)
+    found = mask(pc.starts_with(lines, _BEFORE_TABLE))[left] & (ends > starts)
+    found &= _OP_INITIALS[data.take(ends + len(_AFTER_TABLE), mode="clip")]
+    if not found.any():
+        return left
+    candidates = np.flatnonzero(found)
+    tables = stretches(data, starts[found], ends[found]).view(pa.binary()).dictionary_encode()
+    names = tables.dictionary.to_pylist()
+    for code, members in groups(tables.indices.to_numpy()).items():
+        if _PLAIN_NAME.fullmatch(names[code]):
+            routed.rows[names[code].decode()] = left[candidates[members]]
+        else:
+            found[candidates[members]] = False
+    return np.delete(left, found)
 
 
 def _by_decoding(routed: Routed, places: Indices) -> Indices:

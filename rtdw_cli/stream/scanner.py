@@ -23,9 +23,11 @@ from rtdw_cli.stream.shape import MAX_COLUMNS, RESERVED
 Expected = dict[str, pa.DataType | None]  # None: nested
 
 _SAMPLE_LINES = 64
+_WORTH_TRIMMING = 1_000  # lines
 _START_BYTES = 256
 _OUR_START = re.compile(rb'\{"_table":"[\w.]+","_op":"\w+",(?:"_tx":[1-9]\d{0,17},)?(?:"_ts":"[\w:.+-]+",)?"')
 _UNPICKABLE = re.compile(r'[\\"\x00-\x1f]')  # msgspec refuses these in a field's name
+_FRACTION = re.compile(rb"[.eE]")
 _PIECE_BYTES = 512 << 10  # what stays in the processor's cache is parsed a fifth faster
 _BYTES_A_COLUMN = 6 << 10  # since the parser sets each up anew for every piece
 
@@ -113,8 +115,8 @@ def _expect(known: Expected, columns: dict[str, Cells]) -> Expected:
         if kind == NULL:
             expected.setdefault(name, pa.null())
         elif kind == NUMBER:
-            numbers = cells.text.filter(cells.kinds == NUMBER)
-            is_whole = known.get(name) != pa.float64() and matching(numbers, r"-?\d+").all()
+            numbers = cells.text if counts[kind] == counts.sum() else cells.text.filter(cells.kinds == NUMBER)
+            is_whole = known.get(name) != pa.float64() and not _FRACTION.search(joined_bytes(numbers))
             expected[name] = pa.int64() if is_whole else pa.float64()
         else:
             expected[name] = {BOOLEAN: pa.bool_(), STRING: pa.string()}.get(kind)
@@ -163,7 +165,7 @@ def _scan_natively(lines: pa.StringArray, plan: _Plan, keep_empty: bool) -> Scan
 def _without_shared_start(lines: pa.StringArray) -> tuple[dict[str, str | int], pa.StringArray]:
     """The members that all lines begin with, as those of one transaction do, and the lines without them."""
     raw = lines.view(pa.binary())
-    if len(lines) > _SAMPLE_LINES:
+    if len(lines) > _WORTH_TRIMMING:
         ends = [raw[index].as_py()[:_START_BYTES] for index in (0, len(lines) // 2, -1)]
         shared = takewhile(lambda each: len(set(each)) == 1, zip(*ends, strict=False))
         start = _OUR_START.match(bytes(each[0] for each in shared))
@@ -185,14 +187,14 @@ def _cells(columns: dict[str, pa.Array], keep_empty: bool) -> dict[str, Cells]:
 def _doubles_are_exact(lines: pa.StringArray, doubles: list[pa.DoubleArray]) -> bool:
     tiny = np.zeros(len(lines), np.bool_)
     for column in doubles:
-        sizes = np.abs(column.fill_null(1.0).to_numpy())
+        sizes = np.abs((column.fill_null(1.0) if column.null_count else column).to_numpy())
         if not (sizes < types.LARGEST_SAFE_INTEGER).all():  # NaN fails this too
             return False
         tiny |= sizes < 1e-300
     if tiny.any() and mask(pc.match_substring_regex(lines.filter(tiny), r"\d[eE]-\d{3,}\s*[,}]")).any():
         return False
     long_numbers = _long_fractions(lines)
-    return not len(long_numbers) or values.floats(long_numbers, "double", padded=False).null_count == 0
+    return long_numbers is None or values.floats(long_numbers, "double", padded=False).null_count == 0
 
 
 def _begins_many_digits(data: Bytes) -> Mask:
@@ -202,11 +204,11 @@ def _begins_many_digits(data: Bytes) -> Mask:
     return words[:-2] & words[1:-1] & words[2:]
 
 
-def _long_fractions(lines: pa.StringArray) -> pa.StringArray:
+def _long_fractions(lines: pa.StringArray) -> pa.StringArray | None:
     """The numbers, other than integers, with more digits than a double is sure to keep."""
     runs = find(np.frombuffer(joined_bytes(lines), np.uint8), _begins_many_digits, overlap=8, width=4)
     if not len(runs):
-        return pa.array([], pa.string())
+        return None
     offsets = offsets_of(lines)
     suspects = np.unique(np.searchsorted(offsets, runs + offsets[0], side="right") - 1)
     data = np.frombuffer(joined_bytes(lines.take(suspects)), np.uint8)
@@ -218,6 +220,6 @@ def _long_fractions(lines: pa.StringArray) -> pa.StringArray:
     is_value = np.isin(data[pairs[:, 0] - 1], list(b": \t\r")) & np.isin(data[pairs[:, 1]], list(b",} \t\r"))
     edges = pairs[is_value & (pairs[:, 1] - pairs[:, 0] > values.SURE_DIGITS)].ravel()
     if not len(edges):
-        return pa.array([], pa.string())
+        return None
     found = strings(data, edges).take(np.arange(0, len(edges), 2))
     return found.filter(matching(found, r"-?\d+(?:\.\d+(?:[eE][+-]?\d+)?|[eE][+-]?\d+)"))

@@ -84,6 +84,8 @@ class TableReader:
         )
         if self._knows_key:
             _check_identity(rows, misfits)
+        if not misfits:
+            return rows, misfits
         good = np.ones(len(lines), np.bool_)
         good[list(misfits)] = False
         return rows.where(good), misfits

@@ -1,6 +1,7 @@
 """Column types, by DuckDB's names in lower case, and which of them can hold which."""
 
 import re
+from functools import cache
 
 from rtdw_cli.errors import BadData, UsageError
 
@@ -58,6 +59,7 @@ def canonical(name: str) -> str:
     return _ALIASES.get(spelled.lower(), spelled.lower())
 
 
+@cache
 def decimal_size(type_: str) -> tuple[int, int] | None:
     """A decimal's precision and scale; None for other types."""
     match = _DECIMAL.fullmatch(type_)

@@ -62,7 +62,6 @@ class Loader:
         self._sources = Sources(warehouse.catalog)
         self._unfinished: Batch | None = None  # rows after the last commit line, kept out of `pending`
         self._line_shift = self._last_line = 0
-        self._delay = _LONGEST_DELAY
         self._holders: set[str] = set()  # the sources whose next commit leaves held files to remove
         self._start_afresh()
 
@@ -123,7 +122,8 @@ class Loader:
 
     def _is_due(self, event: Event) -> bool:
         may_end = isinstance(event, Batch) and not event.continues
-        is_late = may_end and time.monotonic() - self._since > self._delay
+        delay = max(_LONGEST_DELAY, len(self.pending.tables) * _DELAY_A_TABLE)
+        is_late = may_end and time.monotonic() - self._since > delay
         return self._is_whole and (isinstance(event, Pause) or is_late)
 
     def _take(self, event: Event) -> None:
@@ -318,7 +318,6 @@ class Loader:
         on_strays = counted.note_rejects if self._sources.open or self.is_feed else None
         tables = self._committer.commit(pending, seqs, lambda seq: self._sources.store(), on_strays)
         self._folder.committed(tables)
-        self._delay = max(_LONGEST_DELAY, len(tables) * _DELAY_A_TABLE)
         if released:
             self._holders -= released
             self._warehouse.collect_garbage()
