@@ -10,7 +10,9 @@ from typing import TypeVar
 
 from rtdw_cli.faults import fault_point
 
-_FEW_FILES = 100  # for more, flushing their whole file system is quicker than flushing each
+_SYNCS_AT_ONCE = 16
+# For more, it pays to flush their whole file system, though that waits for other programs' writes too.
+_MANY_FILES = 5_000
 _BATCH_BYTES = 256 << 20
 _Item = TypeVar("_Item")
 
@@ -41,19 +43,25 @@ def end_torn_line(descriptor: int) -> None:
 
 def sync(path: Path) -> None:
     """Flush a file's contents, or a folder's list of names, to the disk."""
-    with _opened(path) as descriptor:
-        fault_point("sync", path)
-        os.fsync(descriptor)
+    fault_point("sync", path)
+    _flush(path)
 
 
 def sync_all(paths: Collection[Path]) -> None:
     """As `sync`, for any number of files and folders, in no order."""
-    if len(paths) <= _FEW_FILES:
+    if len(paths) > _MANY_FILES:
+        for path in {path.stat().st_dev: path for path in paths}.values():
+            _sync_file_system(path)
+    elif len(paths) < _SYNCS_AT_ONCE:
         for path in paths:
             sync(path)
-        return
-    for path in {path.stat().st_dev: path for path in paths}.values():
-        _sync_file_system(path)
+    else:  # the disk commits them together
+        from concurrent.futures import ThreadPoolExecutor
+
+        for path in paths:
+            fault_point("sync", path)
+        with ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
+            list(threads.map(_flush, paths))
 
 
 def batches(items: Iterable[_Item], size_of: Callable[[_Item], int]) -> Iterator[list[_Item]]:
@@ -104,11 +112,10 @@ def move(draft: Path, path: Path) -> None:
 
 def move_all(drafts: Path, names: Collection[str], folder: Path) -> None:
     """As `move`, for many files of one folder. Each is whole, but they don't arrive together."""
-    if len(names) > _FEW_FILES:
+    if len(names) > _MANY_FILES:
         _sync_file_system(drafts)
     else:
-        for name in names:
-            sync(drafts / name)
+        sync_all([drafts / name for name in names])
     for name in names:
         fault_point("rename", folder)
         os.replace(f"{drafts}/{name}", f"{folder}/{name}")  # noqa: PTH105 (a Path costs more than the move)
@@ -147,6 +154,11 @@ def _opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
         raise
     finally:
         os.close(descriptor)
+
+
+def _flush(path: Path) -> None:
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)
 
 
 def _sync_file_system(path: Path) -> None:
