@@ -10,10 +10,11 @@ from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.reader import Reader, ReadOptions
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.following.changes import ChangeLog
-from rtdw_cli.warehouse.loading import settling
+from rtdw_cli.warehouse.loading import pending, settling
 from rtdw_cli.warehouse.loading.load import Loader
 from rtdw_cli.warehouse.sweeping import merging
 from rtdw_cli.warehouse.sweeping.sweep import sweep_partition
+from rtdw_cli.warehouse.views import TableViews
 from tests.toolkit import ndjson, parse
 
 COLUMNS = {"region": "varchar", "id": "bigint", "n": "integer", "note": "varchar"}
@@ -194,3 +195,42 @@ def test_time_never_runs_backwards_within_a_key_of_plain_input(rtdw, seed):
             rtdw.run("sweep")
     assert Counter(rtdw.rows("select id, _valid_from from history.t")) == Counter(expected)
     assert rtdw.value("select count(*) from history.t where _valid_to < _valid_from") == 0
+
+
+LAST_STEPS = {
+    "more new keys": [[{"id": 900}], [{"id": 800}]],
+    "the highest key again": [[{"id": 59}]],
+    "the lowest key again": [[{"id": 0}]],
+    "a key twice in one commit": [[{"id": 70}, {"id": 70}]],
+    "a key twice in one fold": [[{"id": min(70 + n, 84)}] for n in range(16)],
+    "a key again after a fold": [*([{"id": 70 + n}] for n in range(16)), [{"id": 85}]],
+    "a delete": [[{"id": 70}], [{"id": 70, "_op": "delete"}]],
+    "a changed key": [[{"id": 70, "_op": "update", "_before": {"id": 3}}]],
+    "a key twice in one file": [[{"id": n} for n in (*range(70, 80), *range(79, 90))]],
+}
+
+
+@pytest.mark.parametrize("case", LAST_STEPS)
+def test_rising_keys_skip_the_joins_only_until_one_comes_again(rtdw, monkeypatch, case):
+    monkeypatch.setattr(pending, "_MOST_BYTES", 0)  # each block is written as it comes
+    counted = [[{"id": n} for n in ids] for ids in (range(56), range(56, 58), range(58, 60))]
+    expected, versions = {}, 0
+    with Warehouse.open(rtdw.warehouse, create=True) as warehouse:
+        for step, lines in enumerate([*counted, *LAST_STEPS[case]]):
+            for line in lines:
+                expected.pop(line.get("_before", line)["id"], None)
+                if line.get("_op") != "delete":
+                    expected[line["id"]], versions = step, versions + 1
+            rows = [line | {"step": step} for line in lines]
+            blocks = [ndjson(rows[at : at + 10]).encode() for at in range(0, len(rows), 10)]
+            loader = Loader(warehouse, on_reject=pytest.fail)
+            loader.load(Reader(ReadOptions(("id",), known=loader.known)).read(blocks, "test", "t"), True)
+            loader.finish()
+            if step < 2:  # a base file, then a delta
+                sweep_partition(warehouse)
+        with warehouse.snapshot() as snapshot, connect(rtdw.folder / "spill") as connection:
+            views = TableViews(connection, snapshot, "t")
+            assert views.eras[0].only_adds == (case == "more new keys")
+            assert sorted(connection.sql(views.image()).fetchall()) == sorted(expected.items())
+            counts = f"select count(*), count(*) filter (_end_seq is null) from ({views.history()})"
+            assert connection.sql(counts).fetchall() == [(versions, len(expected))]

@@ -22,6 +22,7 @@ RESTORE = "Restore the folder from a backup, or load a new warehouse from the so
 _APPLICATION_ID = int.from_bytes(b"rtdw")
 _BUSY_SECONDS = 60
 _POLL_SECONDS = 0.01
+_PAGES_A_STEP = 4096
 _RUN = "run"
 _TABLE_COLUMNS = ("name", "label", "id", "swept_seq", "last_seq")
 _SEGMENT_COLUMNS = ", ".join(Segment._fields)
@@ -270,9 +271,10 @@ class Catalog:
             self.execute("DELETE FROM segments WHERE id = ?", segment.id)
 
     def shrink(self) -> None:
-        """Give back the space of segments that are gone."""
-        with self._explained(), self._turn():
-            self._db.executescript("PRAGMA incremental_vacuum(4096)")
+        """Give back the space of segments that are gone, in steps between which a load can commit."""
+        for _ in range(0, self._value("PRAGMA freelist_count"), _PAGES_A_STEP):
+            with self._explained(), self._turn():
+                self._db.executescript(f"PRAGMA incremental_vacuum({_PAGES_A_STEP})")
 
     def entry(self, kind: str, name: str) -> Any:
         """A small piece of JSON, or None: a source, a frozen snapshot, a cursor or a definition."""

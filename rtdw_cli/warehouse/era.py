@@ -5,9 +5,9 @@ of the insert. Every relation is a parenthesised SELECT.
 """
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ from rtdw_cli.stream import types
 from rtdw_cli.warehouse.conversions import converted
 from rtdw_cli.warehouse.ranges import Key, Ranges, below
 from rtdw_cli.warehouse.records import BASE, CLOSED, DELTA, REALTIME, Segment, Table, read_layout
+from rtdw_cli.warehouse.spans import have_distinct_keys
 
 File = tuple[Segment, Path]
 
@@ -35,6 +36,7 @@ class Era:
     files: Sequence[File]
     where: str = "true"  # a condition on the key alone
     saved_ends: Path | None = None  # see `with_ends_saved`
+    _answers: dict[str, list[Any]] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def all(cls, connection: Connection, table: Table, files: Sequence[File]) -> list[Self]:
@@ -61,6 +63,19 @@ class Era:
         return ", ".join(
             [*(column.alias for column in self.table.columns), *STAMPS, *(["_row"] if self.is_bag else [])]
         )
+
+    @cached_property
+    def only_adds(self) -> bool:
+        """Whether the catalog shows that each change in the log brings a key that the base and log lack."""
+        key = self.table.keys[self.number]
+        segments = (segment for segment, _ in self.of_kind(REALTIME, DELTA, BASE))
+        return len(key) == 1 and self._key_types[0] in types.INTEGERS and have_distinct_keys(segments, key[0])
+
+    @cached_property
+    def narrow(self) -> Self:
+        """The same era with no users' columns but the key's, whose SQL is far quicker to plan."""
+        key = tuple(map(self.table.column, self.table.keys[self.number]))
+        return replace(self, table=self.table._replace(columns=key))
 
     def of_kind(self, *kinds: str, after: int = 0) -> list[File]:
         return [file for file in self.files if file[0].kind in kinds and file[0].last_seq > after]
@@ -111,29 +126,24 @@ class Era:
         logged = self.of_kind(DELTA, REALTIME)
         if not logged:
             return self.scan(self.of_kind(BASE), BASE)
-        log = self.log()
-        if self.is_bag:  # its rows are never replaced, only deleted
-            inserted = union(
-                [
-                    f"FROM {self.scan(self.of_kind(BASE), BASE)}",
-                    f"SELECT {self.columns} FROM {log} WHERE NOT _deleted",
-                ]
-            )
+        log, narrow_log = self.log(), self.narrow.log()
+        if self.is_bag or self.only_adds:  # a bag's rows are never replaced, only deleted
+            inserted = self._unmerged(self.of_kind(BASE), log)
             if not any(segment.deletes for segment, _ in logged):
                 return inserted
-            return f"(FROM {inserted} ANTI JOIN (SELECT _row FROM {log} WHERE _deleted) USING (_row))"
-        touched = self._touched(log)
+            return f"(FROM {inserted} ANTI JOIN (SELECT _row FROM {narrow_log} WHERE _deleted) USING (_row))"
+        touched = self._touched(narrow_log)
         untouched = [file for file in self.of_kind(BASE) if file not in touched]
-        repeated = f"(SELECT {self.keys}, max(_ord) AS latest FROM {log} GROUP BY ALL HAVING count(*) > 1)"
+        repeated = (
+            f"(SELECT {self.keys}, max(_ord) AS latest FROM {narrow_log} GROUP BY ALL HAVING count(*) > 1)"
+        )
         same_key = " AND ".join(f"log.{name} = repeated.{name}" for name in self.key)
         selects = [
             f"SELECT {self.columns} FROM {log} AS log ANTI JOIN {repeated} AS repeated"
             f" ON {same_key} AND log._ord < repeated.latest WHERE NOT _deleted"
         ]
         if touched:
-            kept = (
-                f"SELECT {self.columns} FROM {self.scan(touched, BASE)} ANTI JOIN {log} USING ({self.keys})"
-            )
+            kept = f"FROM {self.scan(touched, BASE)} ANTI JOIN {narrow_log} USING ({self.keys})"
             selects.insert(0, kept)
         if untouched:
             selects.insert(0, f"FROM {self.scan(untouched, BASE)}")
@@ -145,7 +155,7 @@ class Era:
 
     def unmerged_versions(self) -> str:
         """The versions in the base and the log."""
-        rows = self._unmerged(self.of_kind(BASE), 0)
+        rows = self._unmerged(self.of_kind(BASE), self._timely_log(0))
         if self._has_no_ends(0):
             return f"(SELECT *, {_nulls(ENDS)} FROM {rows})"
         return f"(SELECT {self._with_ends} FROM {rows} LEFT JOIN {self._ends(0)} USING ({self.keys}, _ord))"
@@ -153,12 +163,9 @@ class Era:
     def began(self, after: int, upto: int) -> str:
         """The versions that began in a range of `_seq`."""
         closed = [file for file in self.of_kind(CLOSED, after=after) if file[0].first_seq <= upto]
-        rows = union(
-            [
-                f"SELECT {self.columns} FROM {self.scan(closed, CLOSED)}",
-                f"FROM {self._unmerged(self.of_kind(BASE, after=after), after)}",
-            ]
-        )
+        rows = self._unmerged(self.of_kind(BASE, after=after), self._timely_log(after))
+        if closed:
+            rows = union([f"SELECT {self.columns} FROM {self.scan(closed, CLOSED)}", f"FROM {rows}"])
         return f"(FROM {rows} WHERE _seq > {after} AND _seq <= {upto})"
 
     def ended(self, after: int, upto: int, only_deleted_values: bool = False) -> str:
@@ -169,12 +176,12 @@ class Era:
         closed = [file for file in self.of_kind(CLOSED, after=after) if file[0].first_seq <= upto]
         selects = [f"FROM {self.scan(closed, CLOSED)}"]
         if not self._has_no_ends(after):
-            near = self.near(self.log(after))
+            near = self.near(self.narrow.log(after))
             ends, logged = near._ends(after), self.of_kind(DELTA, REALTIME, after=after)
             if only_deleted_values and not any(segment.deletes for segment, _ in logged):
                 selects.append(f"FROM (FROM {self.scan([], CLOSED)} UNION ALL BY NAME FROM {ends})")
             else:
-                rows = near._unmerged(near._touched(near.log(after)), 0)
+                rows = near._unmerged(near._touched(near.narrow.log(after)), near._timely_log(0))
                 selects.append(f"SELECT {self._with_ends} FROM {rows} JOIN {ends} USING ({self.keys}, _ord)")
         return f"(FROM {union(selects)} WHERE _end_seq > {after} AND _end_seq <= {upto})"
 
@@ -187,7 +194,9 @@ class Era:
             return False
         if sum(segment.rows for segment, _ in self.of_kind(DELTA, REALTIME)) > _SHORT_LOG:
             return True
-        chains = self.near(self.log(after))._chains(after, self.log()) if self.of_kind(BASE) else self.log()
+        chains = self.narrow.log()
+        if self.of_kind(BASE):
+            chains = self.near(self.narrow.log(after))._chains(after, chains)
         return bool(self._fetch(f"SELECT count(*) > count(DISTINCT ({self.keys})) FROM {chains}")[0][0])
 
     @cached_property
@@ -223,11 +232,11 @@ class Era:
     def _with_ends(self) -> str:
         return ", ".join([self.columns, *ENDS])
 
-    @cached_property
-    def _fetch(self) -> Callable[[str], list[Any]]:
+    def _fetch(self, query: str) -> list[Any]:
         """Files never change, so no question about them need be asked twice."""
-        connection = self.connection
-        return cache(lambda query: connection.execute(query).fetchall())
+        if query not in self._answers:
+            self._answers[query] = self.connection.execute(query).fetchall()
+        return self._answers[query]
 
     def _bounds(self, segment: Segment) -> list[Key] | None:
         layout = read_layout(segment.layout)
@@ -255,21 +264,23 @@ class Era:
 
     def _has_no_ends(self, after: int) -> bool:
         logged = self.of_kind(DELTA, REALTIME, after=after)
-        return not any(segment.deletes or not self.is_bag for segment, _ in logged)
+        return self.only_adds or not any(segment.deletes or not self.is_bag for segment, _ in logged)
 
-    def _unmerged(self, base: Sequence[File], after: int) -> str:
-        logged = f"SELECT {self.columns} FROM {self._timely_log(after)} WHERE NOT _deleted"
-        return union([f"FROM {self.scan(base, BASE)}", logged])
+    def _unmerged(self, base: Sequence[File], log: str) -> str:
+        logged = f"SELECT {self.columns} FROM {log} WHERE NOT _deleted"
+        return union([f"FROM {self.scan(base, BASE)}", logged] if base else [logged])
 
     def _chains(self, after: int, log: str) -> str:
         """The stamps of all unclosed changes to the keys that the log has past `after`."""
-        narrow = f"{self.keys}, {', '.join(STAMPS)}"
-        recent = self.log(after)
-        logged = f"SELECT {narrow}, _deleted FROM {log}" + (
+        stamps = f"{self.keys}, {', '.join(STAMPS)}"
+        recent = self.narrow.log(after)
+        logged = f"SELECT {stamps}, _deleted FROM {log}" + (
             f" SEMI JOIN {recent} USING ({self.keys})" if after else ""
         )
-        base = self.scan(self._touched(recent), BASE)
-        return union([logged, f"SELECT {narrow}, false FROM {base} SEMI JOIN {recent} USING ({self.keys})"])
+        if not (touched := self._touched(recent)):
+            return f"({logged})"
+        base = self.narrow.scan(touched, BASE)
+        return union([logged, f"SELECT {stamps}, false FROM {base} SEMI JOIN {recent} USING ({self.keys})"])
 
     def _ends(self, after: int) -> str:
         """For each version that the log ends, its key and `_ord`, and its `ENDS`."""
@@ -278,7 +289,7 @@ class Era:
         # A bag's update is a delete and an insert, and only such a delete has an even _ord.
         is_delete = "lead(_deleted) OVER next" + (" AND _end_ord % 2 = 1" if self.is_bag else "")
         return f"""(
-            WITH chains AS NOT MATERIALIZED (FROM {self._chains(after, self._timely_log(0))}),
+            WITH chains AS NOT MATERIALIZED (FROM {self._chains(after, self.narrow._timely_log(0))}),
                 repeated AS (SELECT {self.keys} FROM chains GROUP BY ALL HAVING count(*) > 1)
             SELECT {self.keys}, _ord, lead(_seq) OVER next AS _end_seq, lead(_ord) OVER next AS _end_ord,
                 lead(_ts) OVER next AS _end_ts, if({is_delete}, 'delete', 'update') AS _end_op
@@ -292,10 +303,13 @@ class Era:
         log = self.log(after)
         if not self.table.disordered or not self.of_kind(DELTA, REALTIME, after=after):
             return log
-        closed = f"{self.scan(self.of_kind(CLOSED), CLOSED)} SEMI JOIN {log} USING ({self.keys})"
+        narrow = self.narrow
+        closed = (
+            f"{narrow.scan(self.of_kind(CLOSED), CLOSED)} SEMI JOIN {narrow.log(after)} USING ({self.keys})"
+        )
         raised = f"""(
             SELECT {self.keys}, _ord, max(_ts) OVER (PARTITION BY {self.keys} ORDER BY _ord) AS raised FROM (
-                SELECT {self.keys}, _ord, _ts FROM {self._chains(after, self.log())}
+                SELECT {self.keys}, _ord, _ts FROM {self._chains(after, narrow.log())}
                 UNION ALL SELECT {self.keys}, -1, max(_end_ts) FROM {closed} GROUP BY {self.keys}
             ) QUALIFY raised > _ts
         )"""

@@ -6,14 +6,14 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple, Self
 
-from rtdw_cli.durable import copy_access, move, rename, sync, write
+from rtdw_cli.durable import copy_access, move, rename, sync, sync_all, write
 from rtdw_cli.errors import Failure
 from rtdw_cli.temporary import clear_abandoned, private_folder
 from rtdw_cli.warehouse import locks
@@ -23,6 +23,8 @@ from rtdw_cli.warehouse.records import REALTIME, Segment, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
 
 INLINE_BYTES = 128 << 10  # a smaller real-time segment goes in the catalog, which saves two fsyncs
+# The catalog writes all it holds twice, so a large commit to many tables is better off as files.
+_INLINE_BYTES_IN_ALL, _TINY_BYTES = 8 << 20, 16 << 10
 PARTITIONS = ("realtime", "static")
 CHECK = "For the way back: rtdw-admin check"
 
@@ -117,25 +119,22 @@ class Warehouse:
 
     def seal(self, written: Written) -> Written:
         """Make a segment's contents durable, ready for `publish`."""
-        segment, contents = written
-        if (
-            isinstance(contents, Path)
-            and segment.kind == REALTIME
-            and contents.stat().st_size <= INLINE_BYTES
-        ):
-            small, contents = contents, contents.read_bytes()
-            small.unlink()
-        if isinstance(contents, bytes):
-            if len(contents) <= INLINE_BYTES:
-                return Written(segment._replace(size=len(contents), checksum=zlib.crc32(contents)), contents)
-            data, contents = contents, self.new_file()
-            write(contents, data)
-        from concurrent.futures import ThreadPoolExecutor  # a query has no need of it
+        return self.seal_all([written])[0]
 
-        with ThreadPoolExecutor(1) as beside:
-            checksum = beside.submit(checksum_of, contents)
-            sync(contents)
-        return Written(segment._replace(size=contents.stat().st_size, checksum=checksum.result()), contents)
+    def seal_all(self, drafts: Sequence[Written]) -> list[Written]:
+        sizes = [len(it) if isinstance(it, bytes) else it.stat().st_size for _, it in drafts]
+        is_much = sum(size for size in sizes if size <= INLINE_BYTES) > _INLINE_BYTES_IN_ALL
+        inline = _TINY_BYTES if is_much else INLINE_BYTES
+        contents = [
+            _as_blob(it) if segment.kind == REALTIME and size <= inline else self._as_file(it)
+            for (segment, it), size in zip(drafts, sizes, strict=True)
+        ]
+        return [
+            Written(segment._replace(size=size, checksum=checksum), it)
+            for (segment, _), it, size, checksum in zip(
+                drafts, contents, sizes, _synced(contents), strict=True
+            )
+        ]
 
     def publish(self, sealed: Iterable[Written]) -> None:
         """Name segments in the catalog. Call it in a write transaction, lest they be taken for strays."""
@@ -175,6 +174,12 @@ class Warehouse:
                         shutil.rmtree(folder, ignore_errors=True)
         clear_abandoned()
 
+    def _as_file(self, contents: Path | bytes) -> Path:
+        if isinstance(contents, Path):
+            return contents
+        write(path := self.new_file(), contents)
+        return path
+
     def _path(self, segment: Segment) -> Path:
         if segment.file:
             return self.folder / segment.file
@@ -191,6 +196,27 @@ class Warehouse:
         for segment in segments:
             if segment.file and (fault := fault_in(self.folder / segment.file, segment)):
                 raise damaged(self.folder, f"{segment.file} {fault}", CHECK)
+
+
+def _as_blob(contents: Path | bytes) -> bytes:
+    if isinstance(contents, bytes):
+        return contents
+    data = contents.read_bytes()
+    contents.unlink()
+    return data
+
+
+def _synced(contents: Sequence[Path | bytes]) -> list[int]:
+    """Sync those that are files, and give the checksums of all."""
+    checksums = (zlib.crc32(it) if isinstance(it, bytes) else checksum_of(it) for it in contents)
+    if not (files := [it for it in contents if isinstance(it, Path)]):
+        return list(checksums)
+    from concurrent.futures import ThreadPoolExecutor  # a query has no need of it
+
+    with ThreadPoolExecutor(1) as beside:
+        summing = beside.submit(lambda: list(checksums))
+        sync_all(files)
+    return summing.result()
 
 
 def _create(folder: Path) -> None:

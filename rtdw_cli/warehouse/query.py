@@ -52,6 +52,7 @@ def run_query(
     """Run the statements, and hand each result to `show`."""
     try:
         with connect(warehouse.temporary / "spill", tz=tz) as connection:
+            connection.execute("SET parquet_metadata_cache = true")  # each file is planned three times
             parsed = statements.parse(connection, sql)
             if one_result and sum(map(statements.answers, parsed)) > 1:
                 raise UsageError("this format holds one result, but the SQL has several.")

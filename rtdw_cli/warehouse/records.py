@@ -1,7 +1,8 @@
 """What the catalog keeps. docs/warehouse.md describes the format."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rtdw_cli.stream.shape import Column, Reference, Shape, distinct_names
@@ -145,7 +146,7 @@ class Segment(NamedTuple):
     # A loader writes before it knows its place, so these are added to `_seq` and `_ord` when read.
     seq_shift: int = 0
     ord_shift: int = 0
-    bounds: str | None = None  # of a base file: its lowest and highest key, as JSON lists of text
+    bounds: str | None = None  # its lowest and highest key, as JSON lists of text; see spans.py for the log's
     size: int = 0
     checksum: int = 0  # CRC-32
     file: str | None = None
@@ -184,6 +185,7 @@ def write_layout(entries: Iterable[tuple[int, str, str]]) -> str:
     return json.dumps(list(entries), separators=(",", ":"))
 
 
-def read_layout(layout: str) -> dict[int, tuple[str, str]]:
+@lru_cache(1024)
+def read_layout(layout: str) -> Mapping[int, tuple[str, str]]:
     """By column id, its name and type in the file."""
     return {id_: (name, type_) for id_, name, type_ in json.loads(layout)}

@@ -11,6 +11,7 @@ from rtdw_cli.stream import types
 from rtdw_cli.warehouse.era import ENDS, STAMPS, Era
 from rtdw_cli.warehouse.folder import Warehouse, Written
 from rtdw_cli.warehouse.records import BASE, CLOSED, DELTA, REALTIME, Segment, layout_of
+from rtdw_cli.warehouse.spans import log_bounds
 
 _ROW_GROUP_BYTES = {BASE: 24 << 20, CLOSED: 24 << 20, DELTA: 8 << 20, REALTIME: 8 << 20}
 _ROW_GROUP_ROWS = 122_880
@@ -24,8 +25,9 @@ def write_segment(
     relation: str,
     order: str | None = None,
     path: Path | None = None,
+    only_adds: bool = False,
 ) -> Written | None:
-    """None if the relation is empty."""
+    """None if the relation is empty. `only_adds`: it is part of the log of an era that does."""
     columns = [column for column in era.table.columns if column.type != types.UNKNOWN]
     layout, names = layout_of((column, types.stored_as(column.type)) for column in columns)
     fields = [f"{column.alias} AS {identifier(name)}" for column, name in zip(columns, names, strict=True)]
@@ -42,16 +44,18 @@ def write_segment(
         path.unlink()
         return None
     segment = Segment(era.table.id, era.number, kind, layout, count, deletes=0, first_seq=0, last_seq=0)
-    scan = Era(era.connection, era.table._replace(swept_seq=-1), era.number, []).scan([(segment, path)], kind)
+    table = era.narrow.table._replace(swept_seq=-1)
+    scan = Era(era.connection, table, era.number, []).scan([(segment, path)], kind)
     deletes = "count(*) FILTER (_deleted)" if kind in (REALTIME, DELTA) else "0"
     last = "_end_seq" if kind == CLOSED else "_seq"
-    bounds = f"[{_extreme_key(era, 'min')}, {_extreme_key(era, 'max')}]" if kind == BASE else "NULL"
+    bounds = (
+        f"[{_extreme_key(era, 'min')}, {_extreme_key(era, 'max')}]" if kind == BASE or only_adds else "NULL"
+    )
     [(deleted, first_seq, last_seq, ends)] = era.connection.execute(
         f"SELECT {deletes}, min(_seq), max({last}), {bounds} FROM {scan}"
     ).fetchall()
-    segment = segment._replace(
-        deletes=deleted, first_seq=first_seq, last_seq=last_seq, bounds=ends and json.dumps(ends)
-    )
+    kept = log_bounds((int(ends[0][0]), int(ends[1][0])), count) if only_adds else ends and json.dumps(ends)
+    segment = segment._replace(deletes=deleted, first_seq=first_seq, last_seq=last_seq, bounds=kept)
     return Written(segment, path)
 
 

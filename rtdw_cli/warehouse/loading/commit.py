@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,7 @@ from rtdw_cli.warehouse.loading import evolution, rejects
 from rtdw_cli.warehouse.loading.pending import Part, Pending, PendingTable, Replacement
 from rtdw_cli.warehouse.records import DROPPED, REALTIME, REJECTS, Segment, StoredColumn, Table, write_layout
 from rtdw_cli.warehouse.snapshot import Snapshot
+from rtdw_cli.warehouse.spans import log_bounds
 
 if TYPE_CHECKING:
     from rtdw_cli.sql.connection import Connection
@@ -85,6 +86,9 @@ class Committer:
                 if changes := pending.tables.get(name):
                     draft = _Draft(self, stored[name], changes, shift, snapshot, stack, on_strays and keep)
                     drafts += [draft] if draft.prepare() else []
+            sealed = iter(self.warehouse.seal_all([each for draft in drafts for each in draft.written]))
+            for draft in drafts:
+                draft.written = list(islice(sealed, len(draft.written)))
             seqs = max(seqs, bool(drafts))  # a new shape is a change too
             with catalog.transaction():
                 first = catalog.seq + 1
@@ -118,7 +122,7 @@ class _Draft:
         self._shift = shift
         self._snapshot = snapshot
         self._stack = stack
-        self._written: list[Written] = []
+        self.written: list[Written] = []
         self._resent: list[tuple[int, int]] = []  # spans of _seq that may bring back rows which have expired
 
     def prepare(self) -> bool:
@@ -146,9 +150,8 @@ class _Draft:
                 self._replace(step)
             else:
                 self._evolve(step.shape, replaced=False)
-                self._written += self._settle(step, lambda: self._files)
-        self._written = [self._warehouse.seal(written) for written in self._written]
-        return bool(self._table.keys) and (bool(self._written) or self._table != self._stored)
+                self.written += self._settle(step, lambda: self._files)
+        return bool(self._table.keys) and (bool(self.written) or self._table != self._stored)
 
     def publish(self, first_seq: int, last_seq: int, next_ord: int) -> Table:
         table, changes = evolution.stamp(self._table, first_seq), self._changes
@@ -161,7 +164,7 @@ class _Draft:
             disordered=table.disordered
             or changes.disordered
             or (len(times) == 2 and (changes.first_ts or 0) < times[0]),
-            changes=table.changes + sum(segment.rows for segment, _ in self._written),
+            changes=table.changes + sum(segment.rows for segment, _ in self.written),
         )
         if table.expiries:
             resent = ((first_seq + first, first_seq + last) for first, last in self._resent)
@@ -169,7 +172,7 @@ class _Draft:
         table = table._replace(id=self._warehouse.catalog.save_table(table))
         self._warehouse.publish(
             Written(_placed(segment, first_seq)._replace(table_id=table.id), contents)
-            for segment, contents in self._written
+            for segment, contents in self.written
         )
         return table
 
@@ -183,7 +186,7 @@ class _Draft:
             and settled[1].keys == self._table.keys
         ):
             return
-        is_empty = not self._table.changes and not self._written
+        is_empty = not self._table.changes and not self.written
         self._table = evolution.evolve(self._table, shape, replaced, is_empty, self._fits)
         self._committer.settled_shapes[self._table.name] = shape, self._table
 
@@ -202,6 +205,7 @@ class _Draft:
             (ids[name], in_file, part.file_type(name)) for name, in_file in part.names.items() if name in ids
         )
         era_number = len(self._table.keys) - 1
+        contents = part.finish(self._warehouse.new_file)
         segment = Segment(
             0,
             era_number,
@@ -213,8 +217,9 @@ class _Draft:
             part.last_seq,
             0,
             self._shift,
+            log_bounds(part.span, part.rows),
         )
-        written = Written(segment, part.finish(self._warehouse.new_file))
+        written = Written(segment, contents)
         if not part.has_unchanged and (part.shape.key or not part.deletes):
             return [written]
 
@@ -249,7 +254,7 @@ class _Draft:
         return written
 
     def _replace(self, step: Replacement) -> None:
-        had_rows, old_era = bool(self._table.changes or self._written), len(self._table.keys) - 1
+        had_rows, old_era = bool(self._table.changes or self.written), len(self._table.keys) - 1
         contents: list[Written] = []
         self._resent.append((step.seq, step.seq))
         for part in step.parts:
@@ -264,8 +269,8 @@ class _Draft:
                 compared, contents = self._as_files(contents), []
             stamps = step.seq + _UNPLACED, step.ord + self._shift, step.ts
             for changes in settling.differences(self._warehouse, era, compared, stamps):
-                self._written += self._write(era, compared, changes)
-        self._written += contents
+                self.written += self._write(era, compared, changes)
+        self.written += contents
 
     def _write(self, era: "Era", inputs: "list[File]", relation: str) -> list[Written]:
         from rtdw_cli.warehouse.writing import write_segment
@@ -290,7 +295,7 @@ class _Draft:
     @property
     def _files(self) -> "list[File]":
         """All of the table so far: what is stored, and this commit's earlier steps."""
-        return [*self._snapshot().files(self._table.name), *self._as_files(self._written)]
+        return [*self._snapshot().files(self._table.name), *self._as_files(self.written)]
 
     def _as_files(self, written: list[Written]) -> "list[File]":
         return list(map(self._as_file, written))

@@ -10,7 +10,9 @@ import pyarrow.parquet as pq
 from rtdw_cli.warehouse import locks
 from rtdw_cli.warehouse.folder import Warehouse, Written
 from rtdw_cli.warehouse.loading import parquet
+from rtdw_cli.warehouse.loading.log_rows import rising_span
 from rtdw_cli.warehouse.records import REALTIME, Segment, Table, read_layout
+from rtdw_cli.warehouse.spans import log_bounds
 from rtdw_cli.warehouse.tiers import crowded
 
 _FAN_IN = 16
@@ -67,15 +69,16 @@ def fold(warehouse: Warehouse, name: str) -> bool:
             warehouse.verify(inputs)
             rows = pa.concat_tables(map(_read, inputs, sources), promote_options="permissive")
         layout = read_layout(inputs[0].layout)
+        key = [layout[id_][0] for id_ in table.keys[inputs[0].era]]
         segment = inputs[0]._replace(
             rows=len(rows),
             deletes=sum(each.deletes for each in inputs),
             last_seq=max(each.last_seq for each in inputs),
             seq_shift=0,
             ord_shift=0,
+            bounds=log_bounds(rising_span(rows, key), len(rows)),
             file=None,
         )
-        key = [layout[id_][0] for id_ in table.keys[segment.era]]
         sealed = warehouse.seal(Written(segment, parquet.to_bytes(rows, key)))
         with catalog.transaction():
             if catalog.has_segments(inputs):  # else a sweep or another loader came first

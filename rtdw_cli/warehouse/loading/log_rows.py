@@ -5,11 +5,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtdw_cli.stream import types
-from rtdw_cli.stream.arrays import INSTANT, Indices, mask, whole
+from rtdw_cli.stream.arrays import INSTANT, Indices, mask
 from rtdw_cli.stream.events import DELETE, UPDATE, Rows
 from rtdw_cli.stream.shape import Shape, distinct_names
 from rtdw_cli.stream.table_reader import lists_name
 from rtdw_cli.warehouse.records import BOOKKEEPING
+from rtdw_cli.warehouse.spans import Span
 
 
 def file_names(shape: Shape) -> dict[str, str]:
@@ -23,7 +24,7 @@ def log_rows(rows: Rows, names: dict[str, str], seqs: Indices, ords: Indices, ti
 
     That is the delete of the old key, if the key has changed, or in a bag, of the old row.
     """
-    new = {name: whole(rows.values[name]) for name in names}
+    new = dict(zip(rows.values.column_names, rows.values.columns, strict=True))
     old = (
         dict(zip(rows.before.type.names, rows.before.flatten(), strict=True))
         if rows.before is not None
@@ -52,7 +53,8 @@ def log_rows(rows: Rows, names: dict[str, str], seqs: Indices, ords: Indices, ti
         values: dict[str, pa.Array], ords: Indices, deleted: pa.Array, unchanged: pa.Array | None
     ) -> pa.Table:
         columns = {names[name]: values.get(name) or pa.nulls(len(rows), new[name].type) for name in names}
-        columns |= {"_seq": seqs, "_ord": ords, "_ts": pa.array(times).view(INSTANT), "_deleted": deleted}
+        columns |= {"_seq": pa.array(seqs), "_ord": pa.array(ords), "_ts": pa.array(times, INSTANT)}
+        columns["_deleted"] = deleted
         if not rows.shape.key:
             columns["_row"] = pa.nulls(len(rows), pa.int64())
         elif unchanged is not None:
@@ -66,3 +68,20 @@ def log_rows(rows: Rows, names: dict[str, str], seqs: Indices, ords: Indices, ti
     return pa.concat_tables(
         [assemble(old, ords - 1, pa.repeat(True, len(rows)), no_names).filter(displaces), puts]
     )
+
+
+def rising_span(rows: pa.Table, key: list[str]) -> Span | None:
+    """The first and last key of log rows that only put, if it is one integer and rises from row to row."""
+    if (
+        len(key) != 1
+        or not pa.types.is_integer(rows[key[0]].type)
+        or rows[key[0]].null_count
+        or deletes_in(rows)
+    ):
+        return None
+    keys = rows[key[0]].to_numpy()
+    return (int(keys[0]), int(keys[-1])) if (keys[1:] > keys[:-1]).all() else None
+
+
+def deletes_in(rows: pa.Table) -> int:
+    return sum(chunk.true_count for chunk in rows["_deleted"].chunks)

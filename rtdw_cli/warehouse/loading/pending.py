@@ -16,9 +16,11 @@ from rtdw_cli.stream.arrays import INSTANT, Indices, mask
 from rtdw_cli.stream.events import Rows
 from rtdw_cli.stream.shape import Shape
 from rtdw_cli.warehouse.loading import parquet
-from rtdw_cli.warehouse.loading.log_rows import file_names, log_rows
+from rtdw_cli.warehouse.loading.log_rows import deletes_in, file_names, log_rows, rising_span
+from rtdw_cli.warehouse.spans import Span
 
 _MEMORY_BYTES = 24 << 20
+_BYTES_A_PART, _MOST_BYTES = 256 << 10, 96 << 20  # hundreds of tables need more, or each file is tiny
 _PART_ROWS = 2_000_000
 _PART_ROWS_TO_FILL = 400_000  # finding unchanged values takes memory for each row
 _OPEN_FILES = 64
@@ -33,6 +35,8 @@ class Part:
         self.has_unchanged = has_unchanged
         self.rows = self.deletes = self.buffered_bytes = 0
         self.first_seq = self.last_seq = 0
+        self.span: Span | None = None  # of the rows that have left the buffer, while their keys only rise
+        self._taken = False
         self.is_finished = False
         self._buffer: list[pa.Table] = []
         self.path: Path | None = None
@@ -59,7 +63,7 @@ class Part:
             rows = rows.append_column("_unchanged", pa.nulls(len(rows), pa.list_(pa.string())))
         self.first_seq, self.last_seq = self.first_seq if self.rows else first_seq, last_seq
         self.rows += len(rows)
-        self.deletes += pc.sum(rows["_deleted"]).as_py()
+        self.deletes += deletes_in(rows)
         self.buffered_bytes += rows.get_total_buffer_size()
         self._buffer.append(rows)
 
@@ -110,6 +114,10 @@ class Part:
 
     def _take_buffer(self) -> pa.Table:
         rows, self._buffer, self.buffered_bytes = pa.concat_tables(self._buffer), [], 0
+        span = rising_span(rows, self._key) if self.span or not self._taken else None
+        if span and self.span:
+            span = (self.span[0], span[1]) if self.span[1] < span[0] else None
+        self.span, self._taken = span, True
         return rows
 
 
@@ -213,8 +221,10 @@ class Pending:
         )
         self._buffered_bytes += part.buffered_bytes
         self._buffering.add(part)
-        if self._buffered_bytes > _MEMORY_BYTES:
-            self._spill()
+        if self._buffered_bytes > (
+            room := min(_MEMORY_BYTES + len(self._buffering) * _BYTES_A_PART, _MOST_BYTES)
+        ):
+            self._spill(room // 2)
 
     @property
     def last_ts(self) -> int:
@@ -261,10 +271,10 @@ class Pending:
         steps.append(part := Part(shape, has_unchanged))
         return part
 
-    def _spill(self) -> None:
+    def _spill(self, down_to: int) -> None:
         """Write out the fullest parts. The others wait, so that their row groups are not tiny."""
         by_size = sorted(self._buffering, key=lambda part: part.buffered_bytes)
-        while self._buffered_bytes > _MEMORY_BYTES // 2:
+        while self._buffered_bytes > down_to:
             part = by_size.pop()
             self._buffered_bytes -= part.buffered_bytes
             part.spill(self._new_file)

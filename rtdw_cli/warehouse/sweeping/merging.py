@@ -36,6 +36,7 @@ class EraSweep:
         self._rewrite = Rewrite()
 
     def run(self) -> Rewrite:
+        """What it adds is yet to be sealed."""
         era = self._era
         self._warehouse.verify(segment for segment, _ in era.of_kind(REALTIME))
         ranges, bases = self._slots()
@@ -84,7 +85,8 @@ class EraSweep:
     def _counts(self, ranges: Ranges, files: list[File]) -> dict[int, int]:
         if not ranges.cuts:  # those that a sweep has already taken count too, which does no harm
             return {0: sum(segment.rows for segment, _ in files)}
-        query = f"SELECT {ranges.slot()} AS slot, count(*) FROM {self._era.scan(files, DELTA)} GROUP BY slot"
+        keys = self._era.narrow.scan(files, DELTA)
+        query = f"SELECT {ranges.slot()} AS slot, count(*) FROM {keys} GROUP BY slot"
         return dict(self._era.connection.execute(query).fetchall())
 
     def _crowded(self, files: list[File]) -> list[File]:
@@ -113,9 +115,10 @@ class EraSweep:
 
     def _write(self, era: Era, kind: str, relation: str, order: str | None = None) -> int:
         """Returns how many rows it wrote."""
-        written = write_segment(self._warehouse, era, kind, relation, order)
+        only_adds = kind == DELTA and era.only_adds
+        written = write_segment(self._warehouse, era, kind, relation, order, only_adds=only_adds)
         if written:
-            self._rewrite.added.append(self._warehouse.seal(written))
+            self._rewrite.added.append(written)
         return written.segment.rows if written else 0
 
 

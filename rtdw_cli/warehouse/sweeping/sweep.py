@@ -71,11 +71,12 @@ def _sweep(warehouse: Warehouse, report: Report, fully: Collection[str] | None =
         ]
         rewrites = _sweep_eras(warehouse, eras, worth, report)
         removed = [segment for rewrite in rewrites for segment in rewrite.removed]
+        added = warehouse.seal_all([written for rewrite in rewrites for written in rewrite.added])
         with catalog.transaction():
             if not catalog.has_segments(removed):
                 raise TryAgain("the static partition was changed during the sweep, which was abandoned.")
             catalog.remove_segments(removed)
-            warehouse.publish(written for rewrite in rewrites for written in rewrite.added)
+            warehouse.publish(added)
             for table_id in {era.table.id for era in eras}:
                 catalog.mark_swept(table_id, snapshot.seq)
             if fully is None:
