@@ -18,6 +18,7 @@ from rtdw_cli.serving.marts.inputs import (
     tables_read,
     views_of,
 )
+from rtdw_cli.serving.marts.memory import spare_memory
 from rtdw_cli.serving.marts.planning import view_words
 from rtdw_cli.serving.marts.recipe import Inputs, Whole
 from rtdw_cli.serving.marts.recipes import Engine, recipe_of
@@ -75,6 +76,7 @@ class Build:
             draft, count = None, built.rows if built else 0
             if is_due or has_new_marts or self._recipe.is_volatile:
                 with connect(self._warehouse.scratch / "spill", tz=definition.tz) as connection:
+                    spare_memory(connection, snapshot, definition)
                     with _unswept_columns_explained(loaded, self._seq):
                         draft = self._compute(connection, snapshot, since, has_new_marts)
                     if draft:

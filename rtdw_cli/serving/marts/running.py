@@ -10,6 +10,7 @@ from rtdw_cli.serving.marts.definition import KIND, Mart, all_marts, find
 from rtdw_cli.serving.marts.definition_file import Request
 from rtdw_cli.serving.marts.delivering import Courier
 from rtdw_cli.serving.marts.inputs import NotSwept, swept_seq, tables_read
+from rtdw_cli.serving.marts.memory import spare_memory
 from rtdw_cli.serving.marts.planning import explained, in_order, marts_read, plan
 from rtdw_cli.serving.marts.recipes import Engine, recipe_of
 from rtdw_cli.serving.marts.stored import Stored
@@ -129,6 +130,7 @@ class Runner:
             self._warehouse.snapshot(lambda name, _: name in tables) as snapshot,
             connect(self._warehouse.scratch / "spill") as connection,
         ):
+            spare_memory(connection, snapshot)
             stored = {mart.name: Stored(connection, snapshot, mart.definition) for mart in marts}
             if self._delivers:
                 Courier(self._warehouse, marts, stored, report).deliver(self._targets)

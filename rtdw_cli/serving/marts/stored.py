@@ -12,6 +12,7 @@ from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.records import BASE, DELTA, StoredColumn
 from rtdw_cli.warehouse.snapshot import Snapshot
 from rtdw_cli.warehouse.views import typed
+from rtdw_cli.warehouse.writing import rows_in
 
 
 class Stored:
@@ -41,6 +42,10 @@ class Stored:
 
     def count(self) -> int:
         return int(self.connection.execute(f"SELECT count(*) FROM {self.rows}").fetchall()[0][0])
+
+    def rows_in(self, size: int) -> int:
+        """About how many of its rows take so many bytes in memory."""
+        return rows_in(self._era, size)
 
     def has_changes_since(self, version: int) -> bool:
         """Whether all of them still lie apart from the base."""

@@ -12,6 +12,7 @@ from duckdb import DuckDBPyRelation
 from rtdw_cli.errors import UsageError
 from rtdw_cli.faults import fault_point
 from rtdw_cli.serving.marts.definition import OWNER, Definition
+from rtdw_cli.serving.marts.memory import ROW_GROUPS
 from rtdw_cli.serving.marts.recipe import Changes, Whole
 from rtdw_cli.sql import spelling
 from rtdw_cli.sql.connection import Connection
@@ -122,7 +123,7 @@ class Store:
 
     def _write(self, table: Table, kind: str, select: str) -> Written:
         path = self._warehouse.new_file()
-        copy = f"COPY ({select}) TO {literal(str(path))} (FORMAT parquet, PARQUET_VERSION v2)"
+        copy = f"COPY ({select}) TO {literal(str(path))} (FORMAT parquet, PARQUET_VERSION v2, {ROW_GROUPS})"
         fault_point("write", path)
         self._connection.execute(copy).fetchall()  # which gives no count if there is a PIVOT
         [(count,)] = self._connection.execute(f"SELECT count(*) FROM {read_parquet([path])}").fetchall()

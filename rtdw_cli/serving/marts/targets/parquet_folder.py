@@ -10,6 +10,7 @@ from pathlib import Path
 from rtdw_cli import durable
 from rtdw_cli.errors import Failure
 from rtdw_cli.faults import fault_point
+from rtdw_cli.serving.marts.memory import ROW_GROUPS
 from rtdw_cli.serving.marts.stored import Stored
 from rtdw_cli.serving.marts.targets.target import Delivery, Mark, check_ours, check_outside, listed
 from rtdw_cli.sql.output import for_parquet
@@ -169,7 +170,8 @@ def _copy_partitions(mart: Stored, rows: str, draft: Path) -> None:
 
 def _copy(mart: Stored, rows: str, path: Path, options: str = "") -> None:
     fault_point("write", path)
-    mart.connection.execute(f"COPY {rows} TO {literal(str(path))} (FORMAT parquet{options})").fetchall()
+    copy = f"COPY {rows} TO {literal(str(path))} (FORMAT parquet, {ROW_GROUPS}{options})"
+    mart.connection.execute(copy).fetchall()
 
 
 def _spelled(mart: Stored, rows: str, names: Sequence[str] = ()) -> str:

@@ -18,6 +18,7 @@ from rtdw_cli.warehouse.folder import Warehouse
 
 _COMMENT = "/* Made by rtdw-mart */"  # which tells our table from a later one of its name
 _BUSY_SECONDS = 10
+_BATCH_BYTES = 32 << 20
 _BATCH_ROWS = 10_000
 _CACHE_KB = 256_000  # for the key's index, whose pages are touched in no order
 _EXACT_DIGITS = 15  # of a double, which is all that SQLite has for fractions
@@ -158,5 +159,5 @@ def _values(mart: Stored, declared: dict[str, str], names: Sequence[str]) -> tup
 
 def _pour(mart: Stored, select: str, db: sqlite3.Connection, statement: str) -> None:
     result = mart.connection.execute(select)
-    while rows := result.fetchmany(_BATCH_ROWS):
+    while rows := result.fetchmany(min(_BATCH_ROWS, mart.rows_in(_BATCH_BYTES))):
         db.executemany(statement, rows)
