@@ -37,6 +37,23 @@ def test_snapshot_then_changes(pipeline, db, rtdw):
     assert {line["_op"] for line in pipeline.sync().lines} == {"open", "commit"}
 
 
+def test_long_events_of_unlike_tables_in_one_block(pipeline, db):
+    kinds = {"int": "n", "text": "repeat('x', n % 5)", "varchar(9)": "nullif(n % 3, 0)", "bigint": "NULL"}
+    pairs = list(kinds.items()) * 4
+    tables = {f"t{width}": pairs[width % 4 :][:width] for width in (1, 2, 7, 8, 9, 13)}
+    for name, columns in tables.items():
+        fields = "".join(f", c{place} {kind}" for place, (kind, _) in enumerate(columns))
+        db.execute(f"CREATE TABLE {name} (id int PRIMARY KEY{fields})")
+    pipeline.sync()
+    for name, columns in tables.items():
+        db.execute(
+            f"INSERT INTO {name} SELECT n, {', '.join(value for _, value in columns)} FROM {numbers(900)}",
+            f"UPDATE {name} SET c0 = 7 WHERE id % 4 = 0; DELETE FROM {name} WHERE id % 9 = 0",
+        )
+    assert not pipeline.sync().truncated
+    pipeline.assert_equal(*tables)
+
+
 @pytest.mark.thorough
 def test_chinook_equals_its_source(pipeline, db, rtdw):
     script = public_file("chinook/Chinook_MySql.sql").read_text(encoding="utf-8-sig")

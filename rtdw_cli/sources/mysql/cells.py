@@ -15,7 +15,7 @@ from rtdw_cli.sources.mysql.block import Block
 from rtdw_cli.sources.mysql.charsets import Charsets
 from rtdw_cli.sources.mysql.images import Cells, Field, Unreadable
 from rtdw_cli.sources.mysql.tables import Column
-from rtdw_cli.stream.arrays import Indices, joined_bytes, spread, stretches, strings
+from rtdw_cli.stream.arrays import Indices, joined_bytes, spread, strings
 
 _PRINTERS = {
     images.DECIMAL: printing.decimals,
@@ -84,11 +84,11 @@ def _counted(block: Block, cells: Cells, field: Field, column: Column) -> pa.Str
     if field.kind == images.STRING and column.charset is None:
         # The log leaves out the zeros at the end of a BINARY, and of the types that MariaDB stores as one.
         grid = np.zeros((len(cells.starts), field.size), np.uint8)
-        stored = stretches(block.bytes, cells.starts, cells.ends)
+        stored = block.texts(cells.starts, cells.ends)
         grid[np.arange(field.size) < (cells.ends - cells.starts)[:, None]] = joined_bytes(stored)
         padded = strings(grid.ravel(), np.arange(len(grid) + 1) * field.size)
         return _each(padded, _ADDRESSES[column.kind]) if column.kind in _ADDRESSES else padded
-    stored = stretches(block.bytes, cells.starts, cells.ends)
+    stored = block.texts(cells.starts, cells.ends)
     if field.kind == images.JSON:
         return _each(stored, json_text)
     if field.kind in (images.PACKED_BLOB, images.PACKED_VARCHAR):

@@ -6,16 +6,17 @@ import pyarrow as pa
 from rtdw_cli.sources.mysql.cells import decode
 from rtdw_cli.sources.mysql.charsets import Charsets
 from rtdw_cli.sources.mysql.columns import spell
-from rtdw_cli.sources.mysql.images import Field, Images, Unreadable
+from rtdw_cli.sources.mysql.images import Images, Unreadable
 from rtdw_cli.sources.mysql.tables import Cascade, Table
 from rtdw_cli.stream.arrays import INSTANT, Indices, stretches
 from rtdw_cli.stream.events import DELETE, UPDATE, Rows
 
 
 def changed_rows(
-    table: Table, images: Images, fields: list[Field], txs: Indices, times: Indices, charsets: Charsets
+    table: Table, images: Images, txs: Indices, times: Indices, charsets: Charsets
 ) -> list[Rows]:
     """`txs` and `times` have an entry for each event. A row's line is its place in the block."""
+    fields = images.fields
     if len(fields) < table.width:  # it may be more, with the server's hidden columns
         raise Unreadable
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from itertools import pairwise
 
+import numpy as np
 import pymysql
 from pymysql.constants import COMMAND
 
@@ -14,9 +15,10 @@ from rtdw_cli.sources.mysql import binlog
 from rtdw_cli.sources.mysql.binlog import Events
 from rtdw_cli.sources.mysql.checksums import CHECKSUM_BYTES, verify
 from rtdw_cli.sources.mysql.gtids import Gtids, MysqlGtids
-from rtdw_cli.sources.mysql.packets import Answer, Packets, Pause, end_marks
+from rtdw_cli.sources.mysql.packets import BLOCK_BYTES, Answer, Packets, Pause, end_marks
 from rtdw_cli.sources.mysql.position import Place
 from rtdw_cli.sources.mysql.server import Connection, Disconnected, code_of, reason_of
+from rtdw_cli.stream.blocks import block_bytes
 
 FIRST_OFFSET = 4
 _HEARTBEAT_NANOSECONDS = 500_000_000
@@ -64,6 +66,8 @@ class Dump:
         """What has arrived, in runs. An event that names a file or gives its format is a run by itself."""
         block, starts, ends = self._packets(seconds)
         events = Events(block, starts + 1, ends)
+        tables = len(np.unique(events[events.find(binlog.TABLE_MAP)].table_ids()))
+        self._answer.block_bytes = block_bytes(tables, BLOCK_BYTES)  # sparingly, as the log is so dense
         special = events.find(binlog.ROTATE, binlog.FORMAT).tolist()
         for start, stop in pairwise(sorted({0, len(events), *special, *(each + 1 for each in special)})):
             run = events[start:stop]

@@ -1,5 +1,6 @@
 """Row events: where their rows and values lie. An array of places steps over many events at once."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +20,8 @@ _FIXED = {TINY: 1, SHORT: 2, INT24: 3, LONG: 4, LONGLONG: 8, DATE: 3, YEAR: 1}
 _WHOLE_SECONDS = {TIMESTAMP: 4, DATETIME: 5, TIME: 3}
 _BLOBS = (BLOB, PACKED_BLOB, GEOMETRY, JSON, VECTOR)
 _LABEL_FIELDS = {5: SET, 6: ENUM}
-_OPS = np.zeros(256, np.int64)
-_OPS[list(binlog.OPS)] = list(binlog.OPS.values())
+OPS = np.zeros(256, np.int64)
+OPS[list(binlog.OPS)] = list(binlog.OPS.values())
 
 
 class Unreadable(Exception):
@@ -56,6 +57,7 @@ def mapped_name(body: bytes) -> tuple[Name, int]:
     return (body[9 : middle - 1].decode(), body[middle + 1 : end].decode()), end + 1
 
 
+@lru_cache(maxsize=4096)
 def mapped_fields(body: bytes) -> list[Field]:
     count, place = packed_integer(body, mapped_name(body)[1])
     kinds = body[place : place + count]
@@ -86,44 +88,19 @@ def group_bytes(digits: int) -> int:
 class Images:
     """The rows of some events of one table, in order. An update has two: the old row and the new."""
 
-    def __init__(self, events: Events, fields: list[Field]) -> None:
-        self.block, self._fields = events.block, fields
-        places, ends = self._first_rows(events), events.ends
-        firsts, found = places, []
-        while len(places):
-            going = places < ends
-            if not going.all():
-                if (places > ends).any():
-                    raise Unreadable
-                places, ends = places[going], ends[going]
-            found.append(places)
-            places = self._walk(places)[-1].ends
-        self.starts: Indices = np.sort(np.concatenate(found))
-        self.events: Indices = np.searchsorted(firsts, self.starts, "right") - 1
-        self.ops: Indices = _OPS[events.kinds[self.events]]
+    def __init__(self, events: Events, fields: list[Field], starts: Indices) -> None:
+        self.block, self.fields, self.starts = events.block, fields, starts
+        self.events: Indices = np.searchsorted(events.starts, starts, "right") - 1
+        self.ops: Indices = OPS[events.kinds[self.events]]
         self.olds: Indices = np.flatnonzero(self.ops == UPDATE)[0::2]  # each is followed by its new row
-        self.cells = self._walk(self.starts)
-
-    def _first_rows(self, events: Events) -> Indices:
-        block, width = self.block, len(self._fields)
-        places = events.starts + binlog.HEADER + 8
-        places = places + block.little(places, 2) * (events.kinds >= binlog.FIRST_WITH_EXTRA)
-        places += 1 if width < 0xFB else 3
-        # Which columns are logged: once for the old row of an update, and again for its new.
-        size = (width + 7) // 8
-        second = places + size * (_OPS[events.kinds] == UPDATE)
-        is_whole = _bits(block, places, width).all() and _bits(block, second, width).all()
-        if not is_whole or events.are(binlog.PARTIAL_UPDATE).any():
-            raise Unreadable
-        first: Indices = second + size
-        return first
+        self.cells = self._walk(starts)
 
     def _walk(self, places: Indices) -> list[Cells]:
-        nulls = _bits(self.block, places, len(self._fields))
+        nulls = bits(self.block, places, len(self.fields))
         has_nulls = np.logical_or.reduce(nulls).tolist()
-        places = places + (len(self._fields) + 7) // 8
+        places = places + (len(self.fields) + 7) // 8
         cells = []
-        for index, field in enumerate(self._fields):
+        for index, field in enumerate(self.fields):
             valid = ~nulls[:, index] if has_nulls[index] else None
             if field.prefix:
                 sizes = self.block.little(places, field.prefix)
@@ -135,7 +112,7 @@ class Images:
         return cells
 
 
-def _bits(block: Block, places: Indices, count: int) -> Mask:
+def bits(block: Block, places: Indices, count: int) -> Mask:
     return np.unpackbits(block.grid(places, (count + 7) // 8), 1, count, "little").view(np.bool_)
 
 

@@ -38,6 +38,7 @@ class Answer:
         link._execute_command(command, argument)
         self._socket = link._sock
         self._pause = pause
+        self.block_bytes = BLOCK_BYTES
         self._data = bytearray()
         self._needed = _HEADER  # the bytes that the first packet takes, as far as is known
         self._error: pymysql.Error | None = None
@@ -72,7 +73,7 @@ class Answer:
         return len(self._data)
 
     def _is_full(self) -> bool:
-        return len(self._data) >= max(BLOCK_BYTES, self._needed)
+        return len(self._data) >= max(self.block_bytes, self._needed)
 
     def _receive(self) -> bool:
         before = len(self._data)

@@ -13,12 +13,13 @@ from rtdw_cli.sources.mysql.charsets import Charsets
 from rtdw_cli.sources.mysql.checksums import Damaged
 from rtdw_cli.sources.mysql.columns import Outgrown
 from rtdw_cli.sources.mysql.copied import only_copied
-from rtdw_cli.sources.mysql.images import Images, Unreadable, mapped_fields, mapped_name
+from rtdw_cli.sources.mysql.images import Images, Unreadable, mapped_name
 from rtdw_cli.sources.mysql.position import file_rank
 from rtdw_cli.sources.mysql.prepared import Prepared
+from rtdw_cli.sources.mysql.rows import images_of_each
 from rtdw_cli.sources.mysql.server import Connection
 from rtdw_cli.sources.mysql.statements import Effect, read_statement
-from rtdw_cli.sources.mysql.tables import Table
+from rtdw_cli.sources.mysql.tables import Name, Table
 from rtdw_cli.sources.mysql.tracker import Tracker
 from rtdw_cli.stream.arrays import Indices, groups
 from rtdw_cli.stream.events import Batch, Rows, Schema, Truncate
@@ -140,29 +141,32 @@ class Relay:
         times = np.concatenate([[self._time], events[begins].times()])
         self._tx, self._time = int(txs[-1]), int(times[-1])
         changes, turns = events[found], np.searchsorted(begins, found)
-        rows = [
-            each
+        wanted = [
+            (self._maps[number], places)
             for number, places in groups(changes.table_ids()).items()
-            for each in self._rows(
-                self._maps[number], changes[places], txs[turns[places]], times[turns[places]]
-            )
+            if self._concerns_us(mapped_name(self._maps[number])[0])
         ]
+        images = images_of_each([(table_map, changes[places]) for table_map, places in wanted])
+        rows: list[Rows] = []
+        for (table_map, places), own in zip(wanted, images, strict=True):
+            rows += self._rows(mapped_name(table_map)[0], own, txs[turns[places]], times[turns[places]])
         if rows:
             self._writer.batch(Batch(rows))
             self.has_written = True
 
-    def _rows(self, table_map: bytes, events: Events, txs: Indices, times: Indices) -> list[Rows]:
-        tracker, (name, _) = self._tracker, mapped_name(table_map)
+    def _concerns_us(self, name: Name) -> bool:
+        self._tracker.notice(name)
+        return bool(self._tracker.named(name) or self._tracker.children(name))
+
+    def _rows(self, name: Name, images: Images | None, txs: Indices, times: Indices) -> list[Rows]:
+        tracker = self._tracker
         tables, children = tracker.named(name), tracker.children(name)
-        tracker.notice(name)
-        if not tables and not children:
-            return []
         try:
-            fields = mapped_fields(table_map)
-            images = Images(events, fields)
+            if images is None:
+                raise Unreadable
             tracker.mute(child for child, cascade in children if sets_off(cascade, images))
             for table in tracker.named(name):
-                rows = changed_rows(table, images, fields, txs, times, self._charsets)
+                rows = changed_rows(table, images, txs, times, self._charsets)
                 self.declare(table)
                 if table.copied:
                     return [part for each in rows for part in only_copied(self._db, table, each)]
