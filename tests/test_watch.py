@@ -217,6 +217,17 @@ def test_a_late_query_on_stdin_is_right_or_refused(rtdw):
     assert "c" not in watcher.replica.keys
 
 
+def test_rows_of_unread_tables_count_only_for_the_position_and_the_transaction(rtdw):
+    others = [{"_table": "other", "_op": "insert", "n": value} for value in (1, "no number")]
+    lines = [OPEN, *CITIES, *others, COMMIT]
+    (rtdw.folder / "whole").write_text(ndjson(lines))
+    (rtdw.folder / "cut").write_text(ndjson(lines + others))
+    for name, status in (("whole", 0), ("cut", 75)):
+        result = rtdw.shell(f"rtdw-watch --stdin 'select count(*) from city' < {name}", status=status)
+        assert Replica().read(result.stdout).rows() == [(2,)]
+        assert parse(result.stdout)[-1]["_pos"] == "6"
+
+
 def test_a_window_on_stdin_forgets_old_rows(rtdw):
     def save(minutes):
         (rtdw.folder / "q.sql").write_text(

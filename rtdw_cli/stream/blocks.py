@@ -21,6 +21,8 @@ from rtdw_cli.progress import Report, unreported
 from rtdw_cli.stream.formats import original_path, refuse_all_but_lines
 from rtdw_cli.stream.memory import reuse_buffers
 
+Parses = Callable[[str | None], bool]  # by a table's name, or None for rows that name none
+
 BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 256 << 20
 STDIN = "-"
@@ -29,7 +31,7 @@ _FIRST_BYTES = 256 << 10  # the first block settles the types, the slow way
 _TAIL_BYTES = 16 << 10
 _REFILL_SECONDS = 0.01
 _BYTES_A_COLUMN = 20 << 10
-_MOST_GROWTH = 4
+_MOST_GROWTH = 8
 _SAMPLED_LINES = 128
 _LINE = re.compile(rb'\n\{(?:"_table": ?"([^"]*)")?.*')
 _CODECS = {
@@ -47,16 +49,18 @@ def widen_pipe(descriptor: int) -> None:
         fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
 
-def block_bytes(columns: int, least: int = BLOCK_BYTES) -> int:
+def block_bytes(columns: int, least: int = BLOCK_BYTES, growth: int = 4) -> int:
     """Each column of each table in a block costs the same few calls, so many need a larger block to pay."""
-    return min(max(columns * _BYTES_A_COLUMN, least), least * _MOST_GROWTH)
+    return min(max(columns * _BYTES_A_COLUMN, least), least * growth)
 
 
-def _columns_in(chunk: bytes) -> int:
+def _columns_in(chunk: bytes, parses: Parses) -> int:
     """About how many its tables have between them, from a sample of its lines."""
     starts = range(0, len(chunk), len(chunk) // _SAMPLED_LINES)
     lines = (_LINE.search(chunk, start, start + _TAIL_BYTES) for start in starts)
-    return sum({line[1]: line[0].count(b'":') for line in lines if line}.values())
+    found = {line[1]: line[0].count(b'":') for line in lines if line}
+    counts = {name.decode(errors="replace") if name else None: count for name, count in found.items()}
+    return sum(map(counts.__getitem__, filter(parses, counts)))
 
 
 def codec_of(head: bytes) -> str | None:
@@ -76,8 +80,18 @@ class Named(NamedTuple):
 class Input:
     """A file or standard input, which may be compressed."""
 
-    def __init__(self, path: str, report: Report = unreported, descriptor: int | None = None) -> None:
-        """A `descriptor` is the file, open already and perhaps still being written. It is left open."""
+    def __init__(
+        self,
+        path: str,
+        report: Report = unreported,
+        descriptor: int | None = None,
+        parses: Parses = lambda table: True,
+    ) -> None:
+        """A `descriptor` is the file, open already and perhaps still being written. It is left open.
+
+        Blocks grow with the columns of the tables that the caller `parses`.
+        """
+        self._parses = parses
         self.name = "stdin" if path == STDIN else path
         self.stem = None if path == STDIN else PurePath(original_path(path)).stem
         self._report = report
@@ -171,7 +185,8 @@ class Input:
                 size = BLOCK_BYTES
                 while chunk := read(size):
                     yield chunk
-                    size = block_bytes(_columns_in(chunk)) if len(chunk) >= _FIRST_BYTES // 2 else size
+                    if len(chunk) >= _FIRST_BYTES // 2:
+                        size = block_bytes(_columns_in(chunk, self._parses), growth=_MOST_GROWTH)
             except (OSError, EOFError, lzma.LZMAError) as error:
                 if getattr(error, "errno", None):
                     raise

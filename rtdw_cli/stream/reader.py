@@ -13,6 +13,7 @@ import pyarrow as pa
 from rtdw_cli.errors import BadData, TryAgain, UsageError
 from rtdw_cli.stream.ahead import Ahead
 from rtdw_cli.stream.arrays import Indices, places_of
+from rtdw_cli.stream.blocks import Parses
 from rtdw_cli.stream.cells import Scan, TooSparse, scan_exactly
 from rtdw_cli.stream.events import (
     Batch,
@@ -23,6 +24,7 @@ from rtdw_cli.stream.events import (
     Pause,
     Reject,
     Resume,
+    Rows,
     Schema,
     Truncate,
     marked,
@@ -33,6 +35,7 @@ from rtdw_cli.stream.shape import LONG_NAME, MAX_COLUMNS, MAX_NAME, MAX_TABLES, 
 from rtdw_cli.stream.table_reader import TableReader
 
 _MOST_CELLS = 8_000_000  # of a block, nulls and all
+_NO_SHAPE, _NO_VALUES = Shape({}), pa.table({})
 _LOST_CONTROL_LINES = (
     "A filter must pass the open and commit lines on. To load the rows without them: --plain"
 )
@@ -47,6 +50,7 @@ class ReadOptions:
     replayable: bool = False  # bad lines would need nothing but to be read again
     relayed: bool = False  # the rows go on down a pipe, to a loader that may be given their key
     holds: bool = False  # hold and resume lines are wanted
+    parses: Parses = lambda table: True  # the rows of other tables come with no values, and unchecked
 
 
 @dataclass
@@ -56,6 +60,7 @@ class _Run:
     start: int
     stop: int
     tables: list[tuple[str | None, Indices, Scan]] = field(default_factory=list)
+    unparsed: list[tuple[str, Indices]] = field(default_factory=list)
 
 
 _Scanned = tuple[Routed, list[_Run]]
@@ -154,9 +159,11 @@ class Reader:
             cuts = np.searchsorted(places, stops)
             for index in np.flatnonzero(np.diff(cuts, prepend=0)):
                 part = places[cuts[index - 1] if index else 0 : cuts[index]]
-                runs[index].tables.append(
-                    (table, part, self._scanners[self._name, table].scan(routed.pick(part), most_cells))
-                )
+                if table and not self.options.parses(table):
+                    runs[index].unparsed.append((table, part))
+                else:
+                    scan = self._scanners[self._name, table].scan(routed.pick(part), most_cells)
+                    runs[index].tables.append((table, part, scan))
         return runs
 
     def _batch(self, routed: Routed, run: _Run) -> Batch:
@@ -170,6 +177,8 @@ class Reader:
         for index, reason in routed.bad.items():
             if run.start <= index < run.stop and not (self._open and index == routed.cut_line):
                 batch.rejects.update(self._reject(routed, index, self._default_table, reason))
+        for unparsed, places in run.unparsed:
+            batch.rows.append(Rows(unparsed, _NO_SHAPE, _NO_VALUES, places * 0, places + self._first_line))
         for name, places, scan in self._by_table(routed, run):
             if name is None and not self._default_table and len(scan.bad) == len(places):
                 for index, reason in scan.bad.items():

@@ -79,7 +79,8 @@ class Lane:
                 os.write(bell, b".")
 
         try:
-            source = Input(path)  # here, since opening a named pipe waits for its writer
+            # Here, since opening a named pipe waits for its writer.
+            source = Input(path, parses=lambda table: False)
             self.is_pipe = not source.is_file
             for data in source.blocks():
                 hand_over(Block(data))

@@ -63,9 +63,8 @@ def transform_stdin(texts: list[tuple[str | None, str]], options: Options, on_re
 
 def _pump(transformer: "Transformer") -> None:
     writer, written = Writer(), deque[Future[None]]()
-    scanned = Ahead(
-        blocks.Input(blocks.STDIN).blocks(), lambda data: Block.scan(data, transformer.scanner_for)
-    )
+    source = blocks.Input(blocks.STDIN, parses=lambda table: transformer.scanner_for(table) is not None)
+    scanned = Ahead(source.blocks(), lambda data: Block.scan(data, transformer.scanner_for))
     output = ThreadPoolExecutor(1)
     try:
         for block in scanned:

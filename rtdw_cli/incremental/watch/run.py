@@ -59,7 +59,8 @@ def run_watch(request: Request, sink: Sink, say: Say) -> None:
         if request.stdin is None or Catalog.exists(request.folder):
             stored = Stored(connection, stack.enter_context(Warehouse.open(request.folder)))
         if request.stdin is not None:
-            stdin = Stdin(connection, request.stdin, request.table or _default_table(groups, stored), say)
+            table = request.table or _default_table(groups, stored)
+            stdin = Stdin(connection, request.stdin, table, wanted_by(groups), say)
         inputs = Inputs(connection, stored, stdin, request.follow or stdin is not None)
         _Run(request, connection, inputs, sink, say).run(groups)
 
@@ -124,8 +125,6 @@ class _Run:
         self._position = moment.position if moment else None
         self._sink.begin(source, self._position)
         self._take(groups)
-        if self._stdin is not None:
-            self._stdin.want(self._engine.wanted)
         if moment is not None:
             self._clock = moment.clock
             with self._inputs.advanced(self._engine.wanted, moment.seq):

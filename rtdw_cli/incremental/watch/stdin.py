@@ -4,6 +4,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from rtdw_cli.errors import BadData, Failure, TryAgain
 from rtdw_cli.incremental.watch.arrivals import Arrivals
@@ -28,6 +29,7 @@ class Stdin:
         connection: Connection,
         options: ReadOptions,
         default_table: str | None,
+        wanted: dict[str, Wanted],
         say: Callable[[str, str | None], None],
     ) -> None:
         self.tables: dict[str, PipedTable] = {}  # those that some query reads, by name in lower case
@@ -35,7 +37,8 @@ class Stdin:
         self.has_ended = False
         self.position = 0  # the last line of the whole transactions
         self._connection, self._say = connection, say
-        self._wanted: dict[str, Wanted] = {}
+        self._wanted = wanted
+        self._is_read: dict[str, bool] = {}
         self._open: Open | None = None
         self._line = self._rejected = self._count = 0
         self._has_news = self._is_unfinished = False
@@ -88,11 +91,16 @@ class Stdin:
 
     def _read_ahead(self, options: ReadOptions, default_table: str | None) -> None:
         try:
-            for event in Reader(options).read(Input(STDIN).blocks(), "stdin", default_table):
+            reader, source = Reader(replace(options, parses=self._reads)), Input(STDIN, parses=self._reads)
+            for event in reader.read(source.blocks(), "stdin", default_table):
                 self._events.put(event)
             self._events.put(None)
         except Exception as error:
             self._events.put(error)
+
+    def _reads(self, table: str | None) -> bool:
+        """It is settled for good by whichever thread meets the table first."""
+        return not table or self._is_read.setdefault(table.lower(), table.lower() in self._wanted)
 
     def _take(self, event: Event | Exception | None) -> None:
         match event:
@@ -149,12 +157,11 @@ class Stdin:
 
     def _arrivals(self, name: str) -> Arrivals | None:
         label = name.lower()
-        if label not in self._wanted and label not in self.tables:
+        if not self._reads(name):
             self.unread.add(label)
-        if label in self.unread:
             return None
         if label not in self.tables:
-            self.tables[label] = PipedTable(self._connection, name, self._wanted[label])
+            self.tables[label] = PipedTable(self._connection, name, self._wanted.get(label, Wanted()))
         if (other := self.tables[label].name) != name:
             raise BadData(f"stdin has the tables {other} and {name}, which SQL can't tell apart.")
         return self.tables[label].arrivals
