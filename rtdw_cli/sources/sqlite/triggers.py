@@ -37,8 +37,9 @@ def _installed_number(table: Table, found: list[tuple[str, str]]) -> int | None:
 
 def check_width(table: Table) -> None:
     if len(table.slots) > MAX_SLOTS:
+        most = MAX_SLOTS - (len(table.slots) - len(table.columns))  # a rowid takes a slot too
         raise Failure(
-            f"{table.name} has {len(table.columns):,} columns; capture takes at most {MAX_SLOTS - 1}.",
+            f"{table.name} has {len(table.columns):,} columns; capture takes at most {most}.",
             f"Add --exclude {table.name}",
         )
 
