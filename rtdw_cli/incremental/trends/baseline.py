@@ -123,7 +123,8 @@ def _noise(errors: Floats, wander: Floats) -> Floats:
     (together,), _ = _quantiles(np.abs(wander)[None], [0.75])
     noise, count = np.fmax(single, together)[0] / _UPPER_QUARTILE_OF_SIZE, np.maximum(known[0], 1)
     noise = np.where(single[0] > 0, noise, np.sqrt(np.nansum(errors**2, axis=0) / count))  # mostly constant
-    return np.where(count >= _FEWEST_ERRORS, noise * (1 + _FEWEST_ERRORS / count), np.nan)
+    cautious: Floats = np.where(count >= _FEWEST_ERRORS, noise * (1 + _FEWEST_ERRORS / count), np.nan)
+    return cautious
 
 
 def _quantiles(samples: Floats, shares: list[float]) -> tuple[list[Floats], Integers]:

@@ -9,7 +9,7 @@ import numpy as np
 from rtdw_cli.errors import UsageError
 from rtdw_cli.incremental.aggregates.definition import Aggregate, Level, Measure
 from rtdw_cli.incremental.aggregates.grains import DAY, MICROSECONDS, Grain
-from rtdw_cli.incremental.trends.baseline import LEAD, Band, Scale, fit
+from rtdw_cli.incremental.trends.baseline import LEAD, LOOK_BACK, Band, Scale, fit
 from rtdw_cli.incremental.trends.detector import Detector, Memory
 from rtdw_cli.incremental.trends.reports import Report, Reporter
 from rtdw_cli.incremental.trends.series import Series
@@ -140,7 +140,9 @@ class Judge:
 
     def _bands(self, start: int, stop: int, also: Memory) -> Iterator[tuple[Stretch, int, list[str], Band]]:
         width = self._timeline.width
-        stretch = self._timeline.stretch(start - LEAD * width, stop, self._subject.baseline)
+        born = start if self._series.first is None else min(self._series.first, start)
+        lead = max(start - LEAD * width, born - LOOK_BACK * width)  # earlier buckets tell nothing
+        stretch = self._timeline.stretch(lead, stop, self._subject.baseline)
         first = int(np.searchsorted(stretch.times, start))
         for matrix in self._series.matrices(stretch, also):
             band = fit(stretch, matrix, self._scale, width, first)

@@ -124,7 +124,9 @@ class _Run:
         if self._since is not None:
             return min(self._timeline.bucket_at(self._since), stop)
         latest = series.latest(stop)
-        return stop if latest is None else latest - (_FIRST_BUCKETS - 1) * self._timeline.width
+        if latest is None or series.first is None:
+            return stop
+        return max(latest - (_FIRST_BUCKETS - 1) * self._timeline.width, series.first)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

@@ -53,6 +53,7 @@ class Series:
             f"{group} AS name, epoch_us(bucket) AS start, CAST({identifier(measure.name)} AS DOUBLE) AS value"
         ).create("trend_points")
         self._name = aggregate.name
+        self.first = self._time("SELECT min(start) FROM trend_points")
 
     def latest(self, before: int) -> int | None:
         """The last bucket with a row."""
