@@ -1,49 +1,22 @@
 """rtdw-sweep --publish, to a MinIO server on this machine."""
 
 import json
-import os
-import shutil
-import socket
 
 import pytest
-from pyarrow.fs import FileSelector, S3FileSystem
+from pyarrow.fs import FileSelector
 
 from tests.lake import by_datafusion
-from tests.toolkit import ROOT, eventually, require
-
-MINIO = shutil.which("minio", path=f"{ROOT / '.venv-minio' / 'bin'}{os.pathsep}{os.environ['PATH']}")
-KEY, SECRET = "dummy-key-id", "dummy-secret-key"
+from tests.minio_server import KEY, SECRET, running_minio
 
 
 @pytest.fixture
-def s3(rtdw, monkeypatch):
-    """The settings of a server with the bucket `lake`. They are in the commands' environment too."""
-    require(MINIO, "minio")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    settings = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ALLOW_HTTP": "true",
-        "AWS_REGION": "us-east-1",
-        "AWS_ACCESS_KEY_ID": KEY,
-        "AWS_SECRET_ACCESS_KEY": SECRET,
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-    rtdw.env = {name: value for name, value in rtdw.env.items() if not name.startswith("AWS_")} | settings
-    (rtdw.folder / "minio" / "lake").mkdir(parents=True)
-    rtdw.start(
-        f"MINIO_ROOT_USER={KEY} MINIO_ROOT_PASSWORD={SECRET} MINIO_UPDATE=off MINIO_BROWSER=off"
-        f" exec {MINIO} server minio --certs-dir certs --address 127.0.0.1:{port} > minio.log 2>&1"
-    )
-    eventually(lambda: "API:" in rtdw.shell("cat minio.log", status=None).stdout)
-    return settings
+def minio(rtdw):
+    with running_minio(rtdw.folder / "minio", rtdw) as running:
+        yield running
 
 
-def test_tables_on_s3_follow_the_warehouse_and_no_key_is_shown(rtdw, s3):
-    client = S3FileSystem(
-        access_key=KEY, secret_key=SECRET, region="us-east-1", endpoint_override=s3["AWS_ENDPOINT_URL"]
-    )
+def test_tables_on_s3_follow_the_warehouse_and_no_key_is_shown(rtdw, minio):
+    s3, client = minio
     for lines in ([{"id": 1, "n": 1}, {"id": 2, "n": 2}], [{"id": 1, "n": 3, "more": "x"}]):
         rtdw.load(lines, "--table=é t", "--key=id")
         rtdw.run("sweep", "--publish", "s3://lake/shop/", "--keep-replaced", "0")

@@ -5,9 +5,8 @@ import shutil
 
 import pytest
 
-from tests.fault_points.scenes import SCENES
+from tests.fault_points.scenes import ALL_SCENES
 from tests.fault_points.test_tripping import IS_THOROUGH
-from tests.fault_points.trial import Trial
 from tests.toolkit import require
 
 # fdatasync is SQLite's. Of each thread's writes only one fails, since the message has to be written too.
@@ -19,10 +18,10 @@ INJECTIONS = (
 
 @pytest.mark.skipif(not IS_THOROUGH, reason="slow: make soak runs it")
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("name", SCENES)
-def test_a_real_fault_loses_nothing(name, tmp_path, subtests):
+@pytest.mark.parametrize("name", ALL_SCENES)
+def test_a_real_fault_loses_nothing(name, trial, tmp_path, subtests):
     require(shutil.which("strace"), "strace")
-    trial, log = Trial(tmp_path, SCENES[name]), tmp_path / "strace"
+    log = tmp_path / "strace"
     # Neither bytecode nor the trace may take the fault that is meant for the command's own write.
     trial.rtdw.env |= {"PYTHONDONTWRITEBYTECODE": "1", "RTDW_FAULT_TRACE": ""}
     for injection in INJECTIONS:

@@ -6,13 +6,14 @@ import re
 
 import pytest
 
-from tests.fault_points.scenes import SCENES
-from tests.fault_points.trial import Trial
+from tests.fault_points.scenes import ALL_SCENES, SCENES
 from tests.toolkit import ROOT
 
 IS_THOROUGH = os.environ.get("RTDW_TEST_FAULTS") == "all"
 SEED = os.environ.get("RTDW_TEST_SEED", "1")
 WORDS = {"kill": "", "full": "disk is full|No space left", "io": "Input/output error"}
+# Most scenes pass these, and the first scenes trip them in every way.
+COMMON = ("warehouse.folder.", "warehouse.locks.", "loading.commit.commit:", "loading.sources.")
 
 
 def trip(trial, point, passage, how):
@@ -20,20 +21,29 @@ def trip(trial, point, passage, how):
     if trial.passages()[point] < passage:  # a pipe's data may come in fewer pieces this time
         assert passage > 1 and not result.returncode, result
     elif how == "kill":
-        assert result.returncode in (137, -9, 75), result  # 75 is from a loader whose sender has died
+        # 75 is from a loader whose sender has died, and --verify tells of a loader of its own.
+        assert result.returncode in (137, -9, 75) or "could not be staged" in result.stderr, result
     elif not point.startswith("targets.file."):  # which dispatch tries again by itself
         assert result.returncode in (1, 75) and re.search(WORDS[how], result.stderr), result
     trial.assert_recovers(result)
 
 
-@pytest.mark.timeout(3600 if IS_THOROUGH else 300)
-@pytest.mark.parametrize("name", SCENES)
-def test_a_fault_loses_nothing(name, tmp_path, subtests):
-    trial = Trial(tmp_path, SCENES[name])
-    faults = [
-        (point, n + 1, how) for point, count in trial.points.items() for n in range(count) for how in WORDS
+def choose_faults(name, points):
+    rng = random.Random(SEED + name)
+    every = [(point, n + 1, how) for point, count in points.items() for n in range(count) for how in WORDS]
+    if name in SCENES:
+        return every if IS_THOROUGH else [rng.choice(every)]
+    return [
+        (point, rng.randint(1, count), how)
+        for point, count in points.items()
+        for how in (rng.sample(list(WORDS), 1) if point.startswith(COMMON) else WORDS)
     ]
-    for point, passage, how in faults if IS_THOROUGH else [random.Random(SEED + name).choice(faults)]:
+
+
+@pytest.mark.timeout(3600 if IS_THOROUGH else 300)
+@pytest.mark.parametrize("name", ALL_SCENES if IS_THOROUGH else SCENES)
+def test_a_fault_loses_nothing(name, trial, subtests):
+    for point, passage, how in choose_faults(name, trial.points):
         with subtests.test(f"{point}@{passage}={how}"):
             trip(trial, point, passage, how)
 

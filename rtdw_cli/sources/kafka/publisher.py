@@ -8,6 +8,7 @@ import msgspec
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from rtdw_cli.errors import Failure
+from rtdw_cli.faults import fault_point
 from rtdw_cli.sources.kafka.cluster import Cluster, is_about_group
 from rtdw_cli.stream.blocks import MAX_LINE_BYTES
 from rtdw_cli.stream.events import Commit
@@ -63,16 +64,16 @@ class Publisher:
             if self._is_transactional:
                 producer.begin_transaction()
             try:
-                for message in messages:
-                    producer.produce(self._topic, message, None, 0)
-                if producer.flush(patience):
-                    raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
+                fault_point("write", partly=lambda: self._produce(messages[: len(messages) // 2]))
+                self._produce(messages)
             except (KafkaException, SystemError) as raised:
                 self._errors.append(_error_in(raised))
             if self._errors:
                 self._raise_cause(max(map(len, messages)))
             if self._is_transactional:
+                fault_point("commit")
                 producer.commit_transaction(patience)
+            fault_point("committed")
 
     def has_ever_been_written(self) -> bool:
         with closing(self._cluster.consumer()) as consumer, self._cluster.explained(consumer):
@@ -92,6 +93,12 @@ class Publisher:
                     return msgspec.json.decode(line, type=Commit)
                 stop, reach = start, reach * 8
         return None
+
+    def _produce(self, messages: list[bytes]) -> None:
+        for message in messages:
+            self._producer.produce(self._topic, message, None, 0)
+        if self._producer.flush(self._cluster.patience):
+            raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
 
     def _last_commit_in(self, consumer: Consumer, start: int, stop: int) -> bytes | None:
         consumer.assign([TopicPartition(self._topic, 0, start)])
