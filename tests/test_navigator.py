@@ -180,6 +180,13 @@ def test_the_answer_is_the_details(shop, sql, level, tz):
     assert results == answer(shop, sql, False, tz)[0]
 
 
+def test_subqueries_that_catch_up_different_measures_keep_apart(shop):
+    sql = "select (select max(total) from orders), (select sum(total) from orders)"
+    results, route = answer(shop, sql, True)
+    assert route.levels == ["sales_1mo"] * 2
+    assert results == answer(shop, sql, False)[0]
+
+
 def test_explain_says_which_and_why(shop):
     routed, direct = (shop.run("query", "--explain", MONTHLY, *more) for more in ([], ["--detail"]))
     assert routed.stdout == direct.stdout != ""

@@ -70,11 +70,11 @@ def query(
       rtdw-query --as-of 2027-01-31T23:59:59Z --format csv - < balances.sql > balances.csv
     """
     from rtdw_cli.commands.tables import print_result
-    from rtdw_cli.incremental.navigator.preparing import with_aggregates
+    from rtdw_cli.incremental.navigator.preparing import warmed_up, with_aggregates
     from rtdw_cli.sql import output
     from rtdw_cli.sql.files import read_sql
     from rtdw_cli.warehouse.folder import Warehouse
-    from rtdw_cli.warehouse.query import run_query, shortened_histories
+    from rtdw_cli.warehouse.query import Prepare, run_query, shortened_histories
 
     format_ = format_ or (Format.table if sys.stdout.isatty() else Format.ndjson)
     if format_ == Format.parquet and sys.stdout.isatty():
@@ -87,10 +87,12 @@ def query(
         Format.csv: partial(output.write_csv, descriptor=1, exact=exact),
         Format.parquet: partial(output.write_parquet, descriptor=1),
     }
-    prepare = partial(with_aggregates, navigate=not detail, tell=_tell if explain else None)
+    prepare: Prepare = partial(with_aggregates, navigate=not detail, tell=_tell if explain else None)
     with Warehouse.open(warehouse) as opened, open_engine(opened, engine, published) as spark:
         if spark:
             prepare = partial(spark.prepare, tell=say, explain=explain)
+        elif not detail and as_of is None:
+            prepare = warmed_up(prepare, opened.catalog, sql)
         for notice in shortened_histories(opened.catalog, sql):
             say(notice)
         show = writers.get(format_, print_result)

@@ -3,19 +3,22 @@
 A run stores the difference, and a query lays it over what is stored, so the two can't disagree.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import duckdb
+from msgspec.structs import replace
 
 from rtdw_cli.errors import Failure
 from rtdw_cli.incremental.aggregates.definition import BUCKET, GROUP, Aggregate, InputTable, Level
 from rtdw_cli.incremental.aggregates.grains import Grain
 from rtdw_cli.incremental.core import delta, state
 from rtdw_cli.incremental.core.delta import Input, Inputs
+from rtdw_cli.incremental.core.plan import Method
 from rtdw_cli.sql.connection import Connection
 from rtdw_cli.sql.quoting import identifier, literal
 from rtdw_cli.warehouse.complaints import in_users_terms
@@ -66,6 +69,7 @@ class Refresh:
         self.afresh = cursor.seq is None or self._starts_afresh(cursor.seq, aggregate)
         self._all_levels = all_levels
         self._touched: dict[str, Touched | None] = {}
+        self._suffix = ""  # of its working tables' names
 
     @property
     def change_counts(self) -> dict[str, int]:
@@ -79,6 +83,17 @@ class Refresh:
             count - seen.get(name, 0) > max(_MANY_CHANGES, count * share)
             for name, count in self.change_counts.items()
         )
+
+    def only_for(self, parts: Collection[str]) -> "Refresh":
+        """The same, less the results, and any other part of the state that might need its group's rows."""
+        plan = self.aggregate.plan
+        kept = tuple(part for part in plan.parts if part.name in parts or part.method == Method.WEIGHTS)
+        if kept == plan.parts:
+            return self
+        narrow = copy(self)
+        narrow.aggregate = replace(self.aggregate, plan=replace(plan, parts=kept, outputs=(), having=None))
+        narrow._touched, narrow._suffix = {}, "".join(["-", *(part.name for part in kept)])
+        return narrow
 
     def state(self, level: Level) -> str:
         touched = self.touched(level)
@@ -117,7 +132,7 @@ class Refresh:
         }
 
     def keep(self, name: str, relation: str) -> str:
-        table = f"{WORK}.{identifier(name)}"
+        table = f"{WORK}.{identifier(name + self._suffix)}"
         self.connection.execute(
             f"CREATE SCHEMA IF NOT EXISTS {WORK}; CREATE OR REPLACE TABLE {table} AS FROM {relation}"
         )

@@ -30,6 +30,7 @@ class Match(NamedTuple):
     parts: list[str]
     witnesses: list[str]  # see `moments`
     is_one_to_one: bool  # each of the query's groups must be a single one of the aggregate's
+    parts_read: set[str]  # the names of the aggregate's
 
 
 def state_of(plan: Plan, match: Match, aggregate: Aggregate, stored: str) -> str:
@@ -54,6 +55,7 @@ class Matcher:
         self._kept = aggregate.plan
         self._witnesses: list[str] = []
         self._is_one_to_one = False
+        self._parts_read: set[str] = set()
         self._aliases = _pair(plan.sources, self._kept.sources)  # the aggregate's, by the query's
         if tz != aggregate.tz and _depends_on_zone(self._kept):
             raise Mismatch(f"its SQL is in the time zone {aggregate.tz}")
@@ -74,7 +76,8 @@ class Matcher:
         keys = [self._lift(self._read(key.sql)) for key in plan.keys]
         parts = [self._part(part) for part in plan.parts]
         witnessed = list(dict.fromkeys(self._witnesses))
-        return Match(f"_state{joins} WHERE {where}", keys, parts, witnessed, self._is_one_to_one)
+        rows = f"_state{joins} WHERE {where}"
+        return Match(rows, keys, parts, witnessed, self._is_one_to_one, self._parts_read)
 
     def _join(self, source: Source) -> str:
         """A table that the aggregate lacks is joined to its state, which stands for rows with equal keys."""
@@ -91,7 +94,7 @@ class Matcher:
     def _part(self, part: Part) -> str:
         call = self._read(part.sql)
         if kept := self._parts.get(_canonical(call)):
-            value = f"_state.{kept.name}"
+            value = self._value(kept)
             if kept.method != Method.ROWS:
                 return kept.combined(value)
             if not _DETERMINED.fullmatch(kept.function):
@@ -129,7 +132,11 @@ class Matcher:
         )
         if others or kept is None or kept.method == Method.ROWS:
             return None
-        return kept.combined(f"CASE WHEN {self._lift(branch.this)} THEN _state.{kept.name} END")
+        return kept.combined(f"CASE WHEN {self._lift(branch.this)} THEN {self._value(kept)} END")
+
+    def _value(self, kept: Part) -> str:
+        self._parts_read.add(kept.name)
+        return f"_state.{kept.name}"
 
     def _read(self, sql: str) -> Node:
         """The query's SQL, with the aggregate's aliases."""

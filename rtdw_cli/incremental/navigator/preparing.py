@@ -2,20 +2,37 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from importlib import import_module
+from threading import Thread
+from typing import Any, NamedTuple
 
 import duckdb
 
 from rtdw_cli.incremental.navigator.vocabulary import shortlist
 from rtdw_cli.sql.connection import Connection
+from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.folder import Warehouse
-from rtdw_cli.warehouse.query import Request, plain_views
+from rtdw_cli.warehouse.query import Prepare, Request, plain_views
 
 
 class Route(NamedTuple):
     levels: list[str]  # that are read, by name or in place of the detail
     reasons: dict[str, str]  # why other aggregates can't
     only_to_explain: bool = False  # the tables are so small that the detail would otherwise have answered
+
+
+def warmed_up(prepare: Prepare, catalog: Catalog, sql: str) -> Prepare:
+    """If the navigator will be needed, sqlglot is imported while DuckDB connects."""
+    if not (found := shortlist(catalog, sql)).candidates or found.is_small:
+        return prepare
+    importing = Thread(target=import_module, args=["sqlglot.dialects.duckdb"])
+    importing.start()
+
+    def after_import(*arguments: Any) -> Any:
+        importing.join()  # two threads in one package's imports may see it half made
+        return prepare(*arguments)
+
+    return after_import
 
 
 @contextmanager

@@ -83,7 +83,7 @@ class Navigator:
         for refresh in sorted(self._refreshes, key=self._size):
             with self._noting([refresh.aggregate.name]):
                 match = Matcher(self._at_one_moment(plan), refresh.aggregate, self._tz).match()
-                level, groups = self._coarsest(plan, match, refresh)
+                level, groups = self._coarsest(plan, match, refresh.only_for(match.parts_read))
                 self.used.append(level.name)
                 return state.result(plan, groups)
         return None
