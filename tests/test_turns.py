@@ -21,7 +21,7 @@ def test_turns_merge_in_order_and_ties_go_by_stream(seed):
         for _ in range(dice.randint(1, 7))
     ]
     merged = []
-    for turn in turns([chunks(places, dice) for places in streams]):
+    for turn in turns([chunks(places, dice) for places in streams], room=seed % 3 * 100):
         assert turn
         merged += sorted((*row.values(), index) for index, rows in turn.items() for row in rows.to_pylist())
     assert merged == sorted((*place, index) for index, places in enumerate(streams) for place in places)
@@ -32,4 +32,14 @@ def test_streams_that_end_together_share_their_last_turn():
     streams = [
         iter([pa.record_batch(list(map(list, zip(*each, strict=True))), ["_seq", "_ord"])]) for each in places
     ]
-    assert len(list(turns(streams))) == 2
+    assert len(list(turns(streams))) == 1
+
+
+def test_a_burst_in_one_stream_does_not_cut_the_others_short():
+    def stream(places, size):
+        rows = pa.record_batch([[1] * len(places), places], ["_seq", "_ord"])
+        return (pa.concat_batches([rows[start : start + size]]) for start in range(0, len(rows), size))
+
+    steady = [stream(list(range(first, 10_000, 100)), 50) for first in range(10)]
+    burst = stream(list(range(10, 100)), 1)
+    assert len(next(turns([*steady, burst], room=10_000))[10]) == 90

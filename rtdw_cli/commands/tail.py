@@ -112,7 +112,9 @@ def tail(
     output: Output = ChangeLines(tz) if is_text(format_) else partial(write_stream, rows_only=rows_only)
     with Warehouse.open(warehouse) as opened:
         after = None if from_ is None else _seq_before(from_, opened.catalog.seq)
-        request = Request(tuple(tables or ()), where, tz, after, last, cursor, follow, resync)
+        request = Request(
+            tuple(tables or ()), where, tz, after, last, cursor, follow, resync, not is_text(format_)
+        )
         run_tail(opened, request, output, say)
 
 

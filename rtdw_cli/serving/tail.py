@@ -15,10 +15,11 @@ import pyarrow as pa
 from rtdw_cli.durable import sync_stdout
 from rtdw_cli.errors import Failure, UsageError
 from rtdw_cli.stream.events import Batch, Commit, Declared, Event, Open, Pause, Truncate
-from rtdw_cli.stream.writer import Writer, render, schema_line
+from rtdw_cli.stream.writer import Writer, schema_line
 from rtdw_cli.warehouse import past
 from rtdw_cli.warehouse.catalog import Catalog
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.batches import text_of
 from rtdw_cli.warehouse.following.cursors import Cursor
 from rtdw_cli.warehouse.following.feed import Change, Feed
 
@@ -38,6 +39,7 @@ class Request:
     cursor: str | None = None
     follow: bool = False
     resync: bool = False
+    is_stream: bool = False  # its output is `write_stream`, which needs only the lines
 
     @property
     def selection(self) -> dict[str, object]:
@@ -51,7 +53,7 @@ def write_stream(events: Iterator[Event], rows_only: bool = False) -> Iterator[E
     with ThreadPoolExecutor(_THREADS) as threads:
         for event in chain(events, [Pause()]):
             if isinstance(event, Batch):
-                waiting.append((event, threads.submit(render, Batch(event.rows) if rows_only else event)))
+                waiting.append((event, threads.submit(text_of, Batch(event.rows) if rows_only else event)))
             while len(waiting) > (_THREADS if isinstance(event, Batch) else 0):
                 batch, lines = waiting.popleft()
                 writer.write(lines.result())
@@ -68,6 +70,7 @@ def run_tail(warehouse: Warehouse, request: Request, output: Output, warn: Calla
     after = _start(catalog, request, cursor)
     opening = _open_line(catalog, request, cursor, after)
     with Feed(warehouse, opening.source, request.tables, request.where, request.tz) as feed:
+        feed.spells = request.is_stream
         try:
             feed.check_tables()
         except Failure as missing:

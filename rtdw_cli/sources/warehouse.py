@@ -18,6 +18,7 @@ from rtdw_cli.stream.spelling import instant
 from rtdw_cli.stream.writer import Writer, schema_line
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.batches import text_of
 from rtdw_cli.warehouse.following.budget import MEMORY
 from rtdw_cli.warehouse.following.contents import present_rows
 from rtdw_cli.warehouse.following.feed import Change, Feed
@@ -72,6 +73,7 @@ class WarehouseSource:
             after, former = self._resumption(origin, stored)
             with origin.snapshot(feed.wants) as snapshot:
                 due = self._due(snapshot, former)
+                feed.spells = not due  # their changes are left out, by name
                 writer.control(self._handshake.open_line(stored.position))
                 changes: Iterable[Change] = (
                     () if after is None else feed.between(snapshot, after, snapshot.seq)
@@ -91,7 +93,7 @@ class WarehouseSource:
                 self._commit(writer, origin, seq, is_current=True)
             while options.follow:
                 if origin.catalog.wait_past(seq, _HEARTBEAT_SECONDS):
-                    with origin.snapshot(feed.wants) as snapshot:
+                    with feed.snapshot(seq) as snapshot:
                         _send(writer, self._stamped(origin, feed.between(snapshot, seq, snapshot.seq)))
                     seq = snapshot.seq
                 else:
@@ -183,7 +185,7 @@ def _send(writer: Writer, changes: Iterable[Change], but_for: set[str] | None = 
         if isinstance(change, Batch):
             if but_for:
                 change = Batch([rows for rows in change.rows if rows.table not in but_for])
-            writer.batch(change)
+            writer.write(text_of(change))
         elif change.table not in (but_for or ()):
             writer.control(schema_line(change) if isinstance(change, Declared) else change)
 

@@ -15,8 +15,9 @@ from rtdw_cli.serving.dispatch.lines import narrowed, with_columns
 from rtdw_cli.serving.dispatch.subscriptions import Subscription
 from rtdw_cli.serving.dispatch.targets import StreamTarget, Undelivered
 from rtdw_cli.stream.events import Batch, Control, Declared, Open
-from rtdw_cli.stream.writer import render, schema_line
+from rtdw_cli.stream.writer import schema_line
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.batches import text_of
 from rtdw_cli.warehouse.following.feed import Feed
 
 
@@ -81,13 +82,14 @@ class StreamCourier(Courier):
         # As files, because the rows may be from many sources, whose clocks must not be merged into one.
         self._heading = _line(Open(source, after, files=True, afresh=is_afresh))
         feed = Feed(warehouse, source, wanted.tables, wanted.where, wanted.tz)
+        feed.spells = not wanted.columns
         return warehouse, self._session.enter_context(feed)
 
     def _pieces(self, warehouse: Warehouse, feed: Feed) -> Iterator[tuple[bytes, int | None]]:
         """Lines, and the `_seq` of the commit that ends them, if one does."""
         columns = self.subscription.columns
-        with warehouse.snapshot(feed.wants) as snapshot:
-            is_afresh = self._target.is_resyncing
+        is_afresh = self._target.is_resyncing
+        with warehouse.snapshot(feed.wants) if is_afresh else feed.snapshot(self._seq) as snapshot:
             for event in (
                 feed.whole(snapshot) if is_afresh else feed.between(snapshot, self._seq, snapshot.seq)
             ):
@@ -100,7 +102,7 @@ class StreamCourier(Courier):
                     batch = replace(event, rows=[with_columns(rows, columns) for rows in event.rows])
                     for part in batch.split(int(batch.commit_lines[-1]) + 1) if batch.commits else [batch]:
                         if part.rows or part.commits:
-                            lines, self._heading = self._heading + render(part).to_pybytes(), b""
+                            lines, self._heading = self._heading + text_of(part).to_pybytes(), b""
                             yield lines, int(part.commits[-1].position) if part.commits else None
 
 

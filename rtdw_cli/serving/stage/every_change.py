@@ -13,6 +13,7 @@ from rtdw_cli.stream.events import OPS
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.following.budget import Budget
 from rtdw_cli.warehouse.following.lanes import Lane
+from rtdw_cli.warehouse.following.traffic import shares
 from rtdw_cli.warehouse.records import StoredColumn
 from rtdw_cli.warehouse.snapshot import Snapshot
 from rtdw_cli.warehouse.views import typed
@@ -71,7 +72,7 @@ class EveryChange:
 
     def _chunks(self) -> Iterator[pa.RecordBatch]:
         for lane in self._lanes:
-            for chunk in lane.start(1, keeps_connection=True):
+            for chunk in lane.start(shares([lane.era], 0)[0], keeps_connection=True):
                 yield chunk.select(["_op", "_seq", "_ts", *self._aliases, "_ord"])
 
     def _typed(self, rows: str, op: str) -> str:

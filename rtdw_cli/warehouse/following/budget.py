@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from rtdw_cli.sql.connection import Connection, make_room, run_with_room
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.following.turns import sorted_on_disk
+from rtdw_cli.warehouse.records import REALTIME
 from rtdw_cli.warehouse.writing import rows_in
 
 _SAMPLED_FILES = 3
@@ -72,8 +73,8 @@ class Budget:
             raise duckdb.Error(str(error)) from error
 
     def clear(self) -> None:
-        for folder in self.scratch.iterdir():
-            shutil.rmtree(folder)
+        shutil.rmtree(self.scratch)
+        self.scratch.mkdir(0o700)
 
 
 def has_large_rows(era: Era, width: int) -> bool:
@@ -83,9 +84,12 @@ def has_large_rows(era: Era, width: int) -> bool:
 
 def row_bytes(era: Era) -> int:
     """About how large a row is in memory. Long text may compress to nearly nothing, hence the footers."""
-    largest = sorted(era.files, key=lambda file: file[0].size)[-_SAMPLED_FILES:]
+    compressed = [file for file in era.files if file[0].kind != REALTIME]
+    largest = sorted(compressed, key=lambda file: file[0].size)[-_SAMPLED_FILES:]
     footers = [pq.read_metadata(path) for _, path in largest]
     plain = sum(
         each.row_group(index).total_byte_size for each in footers for index in range(each.num_row_groups)
     )
-    return max(plain // max(sum(each.num_rows for each in footers), 1), (1 << 30) // rows_in(era, 1 << 30))
+    plain += sum(segment.size for segment, _ in era.of_kind(REALTIME))
+    rows = sum(each.num_rows for each in footers) + sum(segment.rows for segment, _ in era.of_kind(REALTIME))
+    return max(plain // max(rows, 1), (1 << 30) // rows_in(era, 1 << 30))

@@ -62,3 +62,8 @@ class Cursor(NamedTuple):
 
     def drop(self, catalog: Catalog) -> None:
         catalog.drop_entry(_KIND, f"{self.command}:{self.name}")
+
+
+def changed_after(catalog: Catalog, seq: int) -> set[str]:
+    """The tables whose rows or columns a follower that has come to a `_seq` has still to see."""
+    return {name for (name,) in catalog.execute("SELECT name FROM tables WHERE last_seq > ?", seq)}

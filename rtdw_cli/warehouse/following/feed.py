@@ -14,7 +14,9 @@
 
 import tempfile
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -26,14 +28,15 @@ import pyarrow as pa
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.events import Batch, Commit, Declared, Pause, Truncate
 from rtdw_cli.stream.shape import Shape
-from rtdw_cli.stream.spelling import as_text
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
+from rtdw_cli.warehouse.following.batches import Piece, interleaved
 from rtdw_cli.warehouse.following.budget import MEMORY, Budget
 from rtdw_cli.warehouse.following.conditions import Condition, MissingColumn
 from rtdw_cli.warehouse.following.contents import present_rows
+from rtdw_cli.warehouse.following.cursors import changed_after
 from rtdw_cli.warehouse.following.lanes import Lane, shape_of
-from rtdw_cli.warehouse.following.turns import turns
+from rtdw_cli.warehouse.following.traffic import AnyLane, lanes_of, merged
 from rtdw_cli.warehouse.missing import no_table
 from rtdw_cli.warehouse.past import check_horizon
 from rtdw_cli.warehouse.query import explain
@@ -61,6 +64,7 @@ class Feed:
         tz: str = "UTC",
     ) -> None:
         self.resends = True  # if not, a reader whom the log can't bring level just goes on from there
+        self.spells = False  # if so, some rows may come `Spelled`, which is quicker for many tables
         self._warehouse = warehouse
         self._source = source
         self._named = set(tables)
@@ -70,6 +74,7 @@ class Feed:
         self._declared: dict[str, tuple[int, Shape]] = {}  # each table's era and shape, as last sent
         self._defined: dict[str, tuple[int, Table]] = {}  # what those came from
         self._misfits: dict[tuple[str, object], MissingColumn | None] = {}
+        self._fitting: set[str] = set()  # the tables that have the condition's columns
         self._line = 0
 
     def __enter__(self) -> Self:
@@ -83,6 +88,14 @@ class Feed:
     def wants(self, name: str, label: str) -> bool:
         """For `Warehouse.snapshot`."""
         return not self._named or name in self._named or label in self._named
+
+    def snapshot(self, after: int) -> AbstractContextManager[Snapshot]:
+        """For `between`. Once the tables are declared, it has only those that have changed after a `_seq`."""
+        if not self._declared:
+            return self._warehouse.snapshot(self.wants)
+        # Asked from within the snapshot's transaction, so that both are of one moment.
+        changed = cache(lambda: changed_after(self._warehouse.catalog, after))
+        return self._warehouse.snapshot(lambda name, label: name in changed() and self.wants(name, label))
 
     def check_tables(self) -> None:
         """Refuse a named table that does not exist. Without this, the feed waits for it."""
@@ -100,7 +113,7 @@ class Feed:
     def follow(self, after: int, last: int | None = None) -> Generator[Change | Pause, None, None]:
         """`read`, then each change as it is stored. While there is none, a `Pause` comes now and then."""
         while True:
-            with self._warehouse.snapshot(self.wants) as snapshot:
+            with self.snapshot(after) as snapshot:
                 yield from self.between(snapshot, after, snapshot.seq, last)
             after, last = max(after, snapshot.seq), None
             yield Pause()
@@ -123,8 +136,8 @@ class Feed:
             if last is None:
                 lanes, skipped = self._lanes(all_eras, start, upto), 0
             else:
-                lanes, skipped = self._last(all_eras, start, upto, last)
-            unclosed = yield from self._batches(lanes, skipped)
+                lanes, start, skipped = self._last(all_eras, start, upto, last)
+            unclosed = yield from self._batches(lanes, start, skipped)
             self._budget.clear()
         except duckdb.Error as error:
             raise explain(self._warehouse, error) from error
@@ -168,14 +181,15 @@ class Feed:
         """Replace these tables with their rows at a `_seq`. The next commit covers it."""
         yield from (Truncate(eras[-1].table.name, seq) for eras in tables)
         eras = [era for each in tables for era in each if era.files]
-        yield from self._batches([Lane.image(era, seq, self._condition, self._budget) for era in eras], 0)
+        yield from self._batches([Lane.image(era, seq, self._condition, self._budget) for era in eras], 0, 0)
 
     def _chosen(self, snapshot: Snapshot) -> list[Table]:
         tables = [table for table in snapshot.tables.values() if self.wants(table.name, table.label)]
         if not self._named:
             tables = [table for table in tables if table.is_loaded]
         misfits = {table.name: error for table in tables if (error := self._misfit(table))}
-        if misfits and (self._named or len(misfits) == len(tables)):
+        self._fitting = (self._fitting | {table.name for table in tables}) - misfits.keys()
+        if misfits and (self._named or not self._fitting):
             raise next(iter(misfits.values()))
         return [table for table in tables if table.name not in misfits]
 
@@ -189,23 +203,25 @@ class Feed:
                 self._misfits[key] = error
         return self._misfits.get(key)
 
-    def _lanes(self, eras: list[Era], after: int, upto: int) -> list[Lane]:
-        return [
-            Lane.of(era, after, upto, self._condition, self._budget)
+    def _lanes(self, eras: list[Era], after: int, upto: int) -> list[AnyLane]:
+        changed = [
+            era
             for era in eras
             if any(after < min(each.last_seq, upto) and each.first_seq <= upto for each, _ in era.files)
         ]
+        return lanes_of(changed, (after, upto), self._condition, self._budget, self.spells)
 
-    def _last(self, eras: list[Era], after: int, upto: int, count: int) -> tuple[list[Lane], int]:
-        """Lanes that end with the last `count` changes, and how many they have before those."""
+    def _last(self, eras: list[Era], after: int, upto: int, count: int) -> tuple[list[AnyLane], int, int]:
+        """Lanes that end with the last `count` changes, the `_seq` they follow, and their surplus."""
         reach = 1
         while count:
-            lanes = [lane.last(count) for lane in self._lanes(eras, max(after, upto - reach), upto)]
+            start = max(after, upto - reach)
+            lanes = [lane.last(count) for lane in self._lanes(eras, start, upto)]
             found = sum(lane.count() for lane in lanes)
-            if found >= count or upto - reach <= after:
-                return lanes, max(found - count, 0)
+            if found >= count or start == after:
+                return lanes, start, max(found - count, 0)
             reach *= _WIDENING
-        return [], 0
+        return [], upto, 0
 
     def _era_at(self, eras: list[Era], seq: int) -> Era:
         """The era that a reader who has come as far as `seq` knows."""
@@ -229,48 +245,28 @@ class Feed:
         if known and known[0] != era.number:
             yield Truncate(name, seq)
 
-    def _batches(self, lanes: list[Lane], skipped: int) -> Generator[Change, None, Commit | None]:
+    def _batches(
+        self, lanes: Sequence[AnyLane], after: int, skipped: int
+    ) -> Generator[Change, None, Commit | None]:
         """Returns the commit of the last rows, which is still to be sent."""
-        # One query runs at a time, so the largest lane's starts last, and the others wait on disk.
-        by_size = sorted(range(len(lanes)), key=lambda index: lanes[index].size)
-        streams = {index: lanes[index].start(len(lanes), index == by_size[-1]) for index in by_size}
+        eras = [lane.era for lane in lanes]
+        tables = [(era.table.name, shape_of(era)) if era else ("", Shape({})) for era in eras]
         unclosed = None
-        for turn in turns([streams[index] for index in range(len(lanes))]):
+        for turn in merged(lanes, after):
             start = self._line
-            whole, unclosed = self._batch([(lanes[index], piece) for index, piece in turn.items()], unclosed)
+            pieces = [Piece(*tables[index], changes) for index, changes in turn.items()]
+            whole, unclosed = interleaved(pieces, self._source, start, unclosed)
+            self._line += 2 * sum(map(len, whole.rows))
             batch = whole.split(start + 1 + 2 * skipped)[1] if skipped else whole
             skipped = max(skipped - sum(map(len, whole.rows)), 0)
             if not batch.rows:
                 unclosed = None
             for index, rows in sorted(zip(turn, whole.rows, strict=True), key=lambda pair: pair[1].lines[0]):
-                if self._declared[rows.table][0] != lanes[index].era.number:
+                if (era := eras[index]) and self._declared[rows.table][0] != era.number:
                     head, batch = batch.split(int(rows.lines[0]))
                     if head.rows or head.commits:
                         yield head
-                    yield from self._declare(lanes[index].era, turn[index]["_seq"][0].as_py())
+                    yield from self._declare(era, turn[index]["_seq"][0].as_py())
             if batch.rows:
                 yield batch
         return unclosed
-
-    def _batch(
-        self, pieces: list[tuple[Lane, pa.RecordBatch]], unclosed: Commit | None
-    ) -> tuple[Batch, Commit]:
-        """The pieces interleaved, and the last row's commit, which is not due until its `_seq` ends."""
-        seqs, ords, times = (
-            pa.concat_arrays([piece[name] for _, piece in pieces]) for name in ("_seq", "_ord", "_ts")
-        )
-        order = np.lexsort((ords.to_numpy(), seqs.to_numpy())) if len(pieces) > 1 else np.arange(len(seqs))
-        lines = np.empty_like(order)
-        lines[order] = self._line + 1 + 2 * np.arange(len(order))  # with room before each for a commit
-        shares = np.split(lines, np.cumsum([len(piece) for _, piece in pieces])[:-1])
-        rows = [lane.rows(piece, share) for (lane, piece), share in zip(pieces, shares, strict=True)]
-
-        ends = order[np.append(np.flatnonzero(np.diff(seqs.to_numpy()[order])), -1)]  # each _seq's last row
-        stamps = zip(
-            seqs.take(ends).to_pylist(), as_text(times.take(ends), "timestamptz").to_pylist(), strict=True
-        )
-        commits, commit_lines = [Commit(self._source, str(seq), ts) for seq, ts in stamps], lines[ends] + 1
-        if unclosed and unclosed.position != commits[0].position:
-            commits, commit_lines = [unclosed, *commits], np.append(self._line, commit_lines)
-        self._line += 2 * len(order)
-        return Batch(rows, commits[:-1], commit_lines[:-1]), commits[-1]

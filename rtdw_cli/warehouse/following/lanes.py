@@ -12,7 +12,6 @@ import math
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -20,9 +19,8 @@ import numpy as np
 import pyarrow as pa
 
 from rtdw_cli.sql.quoting import literal, read_parquet
-from rtdw_cli.stream.arrays import INSTANT, Indices, arrow_type
-from rtdw_cli.stream.blocks import block_bytes
-from rtdw_cli.stream.events import DELETE, INSERT, UPDATE, Rows
+from rtdw_cli.stream.arrays import INSTANT, arrow_type
+from rtdw_cli.stream.events import DELETE, INSERT, UPDATE
 from rtdw_cli.stream.shape import Shape
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.following.budget import Budget, has_large_rows, row_bytes
@@ -31,9 +29,9 @@ from rtdw_cli.warehouse.following.turns import Chunks, spooled, turns
 from rtdw_cli.warehouse.records import DELTA, REALTIME, Frozen, StoredColumn
 from rtdw_cli.warehouse.views import seen_at
 
-_CHUNK_ROWS = 16_384
+_MANY_ROWS = 1 << 18
+_LEAST_WIDTH = 192  # a row takes about so many bytes once it is spelled, however narrow it is
 _CHUNK_BYTES = 2 << 20
-_WAITING_BYTES = 3 << 20  # for the current chunks of all lanes together, if they have few columns
 _SLICE_BYTES = 128 << 20  # of unmerged changes, whose old rows are found in one go
 _CHEAP_TO_SORT = 6 << 20  # bytes
 
@@ -47,6 +45,10 @@ def columns_of(era: Era) -> list[StoredColumn]:
 def shape_of(era: Era) -> Shape:
     key = tuple(era.table.column(id_).name for id_ in era.table.keys[era.number])
     return Shape({column.name: column.in_stream for column in columns_of(era)}, key, era.table.references)
+
+
+def chunk_rows(share: int, width: int) -> int:
+    return math.ceil(share / max(width, _LEAST_WIDTH))
 
 
 @dataclass(frozen=True)
@@ -112,10 +114,6 @@ class Lane:
         new = condition.filter(era.table, rows) if condition else rows
         return replace(empty, era=era, new=new, may_be_ordered=False, width=row_bytes(era))
 
-    @cached_property
-    def shape(self) -> Shape:
-        return shape_of(self.era)
-
     @property
     def size(self) -> int:
         return sum(segment.size for segment, _ in self.era.files)
@@ -131,24 +129,28 @@ class Lane:
         old = f"(FROM {self.old} ORDER BY {backwards} LIMIT {count})"
         return replace(self, new=new, old=old, may_be_ordered=False)
 
-    def start(self, lanes: int, keeps_connection: bool) -> Chunks:
-        """The changes in order, for `rows`. Unless it may keep the connection busy, they wait on disk."""
-        share = block_bytes(lanes * len(self.shape.columns), _WAITING_BYTES) // lanes
-        size = min(_CHUNK_ROWS, math.ceil(share / self.width))
+    def start(self, share: int, keeps_connection: bool) -> Chunks:
+        """The changes in order, about `share` bytes at a time.
+
+        Unless it may keep the connection busy, they wait on disk.
+        """
+        size = chunk_rows(share, self.width)
         old = self._read(self.old, self._old_order, size, waits=True) if self.has_old else iter(())
         new = self._read(self.new, [] if self._is_ordered() else ["_ord"], size, waits=not keeps_connection)
         halves = turns([new, old], keep_ties_together=True)
         return (_paired(turn.get(0), turn.get(1), self.has_before) for turn in halves)
 
-    def rows(self, chunk: pa.RecordBatch, lines: Indices) -> Rows:
-        names = list(self.shape.columns)
-        values = pa.table([chunk[column.alias] for column in columns_of(self.era)], names)
-        before = None
-        if names and "_before" in chunk.column_names:
-            old = chunk["_before"]
-            before = pa.StructArray.from_arrays(old.flatten(), names, mask=old.is_null())
-        ops, ts = chunk["_op"].to_numpy(), chunk["_ts"].view(INSTANT)
-        return Rows(self.era.table.name, self.shape, values, ops, lines, chunk["_seq"], ts, before)
+    def at_once(self) -> pa.RecordBatch | None:
+        """All that `start` would give, for a lane that fits in memory. It needs no `_seq` to be in order."""
+        old = list(self._read(self.old, self._old_order, _MANY_ROWS, waits=False)) if self.has_old else []
+        new = list(self._read(self.new, [], _MANY_ROWS, waits=False))
+        if not (new or old):
+            return None
+        return _paired(
+            pa.concat_batches(new).sort_by("_ord") if new else None,
+            pa.concat_batches(old) if old else None,
+            self.has_before,
+        )
 
     @property
     def _old_order(self) -> list[str]:
@@ -163,7 +165,7 @@ class Lane:
         if not self.may_be_ordered or rows * self.width < _CHEAP_TO_SORT:
             return False
         previous = -1
-        for chunk in self.budget.read(f"SELECT _ord FROM {self.new}", 1 << 18):
+        for chunk in self.budget.read(f"SELECT _ord FROM {self.new}", _MANY_ROWS):
             ords = np.append(previous, chunk["_ord"].to_numpy())
             if (ords[1:] < ords[:-1]).any():
                 return False
