@@ -181,7 +181,7 @@ def test_the_answer_is_the_details(shop, sql, level, tz):
 
 
 def test_subqueries_that_catch_up_different_measures_keep_apart(shop):
-    sql = "select (select max(total) from orders), (select sum(total) from orders)"
+    sql = "select (select max(total) from orders) as a, (select sum(total) from orders) as b"
     results, route = answer(shop, sql, True)
     assert route.levels == ["sales_1mo"] * 2
     assert results == answer(shop, sql, False)[0]
