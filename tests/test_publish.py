@@ -151,6 +151,20 @@ def test_only_changed_files_are_sent_and_kills_and_overlaps_are_harmless(rtdw, l
     assert len(history) == 150_001
 
 
+def test_many_tables_are_published_together_and_an_unchanged_one_is_not_read(rtdw, lake):
+    names = [f"t{number}" for number in range(6)]
+    rtdw.load((row(name, id=id_, **{name: id_}) for name in names for id_ in range(20)), "--key=id")
+    rtdw.run("sweep", "--publish", lake)
+    log = lake / "t0/_delta_log" / f"{0:020}.json"
+    entry = log.read_bytes()
+    log.write_text("unreadable")
+    rtdw.load([row("t1", id=3, t1=-1), row("t2", id=4, _op="delete"), row("t3", id=99)])
+    rtdw.run("sweep", "--publish", lake)
+    log.write_bytes(entry)
+    assert_level(rtdw, lake, *names)
+    assert [entry["present"]["version"] for entry in manifest(lake)["tables"].values()] == [0, 1, 1, 1, 0, 0]
+
+
 def test_small_files_stay_few_and_rewrites_cheap():
     generator, held, written, next_ord = random.Random(1), [], 0, 0
     for _ in range(3000):

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import chain, count
 from pathlib import Path
-from queue import SimpleQueue
 from tempfile import TemporaryDirectory
+from threading import get_ident
 from typing import TypeVar
 
 from rtdw_cli.durable import batches
@@ -20,8 +20,8 @@ from rtdw_cli.warehouse.snapshot import Snapshot
 
 _THREADS = 2
 _MEMORY = "750MB"  # for each
-# DuckDB's own threads and its reading ahead would only hold more rows.
-_LEAN = "SET threads = 1; SET async_threads = 0; SET disable_parquet_prefetching = true"
+# Reading ahead would only hold more rows.
+_LEAN = "SET async_threads = 0; SET disable_parquet_prefetching = true"
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -59,17 +59,16 @@ class _Crew(ExitStack):
 
     def __init__(self, spill: Path) -> None:
         super().__init__()
-        self._free: SimpleQueue[Connection] = SimpleQueue()
-        for number in range(_THREADS):
-            self._free.put(self.enter_context(connect(spill / f"spill-{number}", _MEMORY)).execute(_LEAN))
+        self._spill = spill
+        self._connections: dict[int, Connection] = {}
+        self._open = self.enter_context(ExitStack())  # until the threads have ended
         self._threads = self.enter_context(ThreadPoolExecutor(_THREADS))
 
     def map(self, work: Callable[[Connection, _Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-        def with_connection(item: _Item) -> _Result:
-            connection = self._free.get()
-            try:
-                return work(connection, item)
-            finally:
-                self._free.put(connection)
+        return self._threads.map(lambda item: work(self._own_connection(), item), items)
 
-        return self._threads.map(with_connection, items)
+    def _own_connection(self) -> Connection:
+        if (thread := get_ident()) not in self._connections:
+            connection = self._open.enter_context(connect(self._spill / f"spill-{thread}", _MEMORY))
+            self._connections[thread] = connection.execute(_LEAN)
+        return self._connections[thread]
