@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -84,10 +85,20 @@ class Reader:
     ) -> Iterator[Event]:
         """The events of one input. `name` is for messages. Scanning starts at once, on other threads."""
         self._name = name
-        return self._events(Ahead(blocks, self._scan_if_dense), default_table, first_line)
+        scanned = Ahead(blocks, self._scan_if_dense)
+        return self._events(scanned, lambda: scanned.is_dry, default_table, first_line)
+
+    def read_block(self, block: bytes, name: str, first_line: int, scanning: Executor) -> Iterator[Event]:
+        """The same for one block whose lines name their tables, with no `Pause` and no new thread."""
+        self._name = name
+        return self._events(scanning.map(self._scan_if_dense, [block]), lambda: False, None, first_line)
 
     def _events(
-        self, scanned: Ahead[tuple[bytes, _Scanned | None]], default_table: str | None, first_line: int
+        self,
+        scanned: Iterable[tuple[bytes, _Scanned | None]],
+        is_dry: Callable[[], bool],
+        default_table: str | None,
+        first_line: int,
     ) -> Iterator[Event]:
         self._default_table, self._first_line, self._open = default_table, first_line, None
         for routed, runs in self._in_portions(scanned):
@@ -105,7 +116,7 @@ class Reader:
             if self._open and routed.cut_line is not None:
                 raise cut_short()
             self._first_line += len(routed.lines)
-            if scanned.is_dry:
+            if is_dry():
                 yield Pause()
 
     def _in_portions(self, scanned: Iterable[tuple[bytes, _Scanned | None]]) -> Iterator[_Scanned]:

@@ -18,6 +18,7 @@ from rtdw_cli.stream.formats.envelopes.changes import (
     Changes,
     Int64,
     are_objects,
+    coded_together,
     codes,
     each,
     instants,
@@ -90,9 +91,9 @@ class Canal(Envelope[_Message]):
         before = overlaid(rows, texts(list(chain.from_iterable(olds))), ops == UPDATE)
         times = instants(ticks(each(messages, "es"), 1000)[owners])
         changes = Changes(places[owners], ops, rows, times, before)
-        addresses = list(map(each(messages, "table", "database").__getitem__, owners.tolist()))
+        addresses = coded_together(each(messages, "table"), each(messages, "database"))
         layouts = list(zip(map(bytes, each(messages, "mysql_type")), each(messages, "pk_names"), strict=True))
-        for table, run in self.runs(changes, addresses, codes(layouts)[owners], into):
+        for table, run in self.runs(changes, addresses.take(owners), codes(layouts)[owners], into):
             spelled, key = layouts[owners[run[0]]]
             try:
                 columns = _columns(spelled)

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from operator import attrgetter, or_
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from rtdw_cli.stream.arrays import INSTANT, Indices, Mask, joined_bytes, offsets_of, places_of, strings
 
+H = TypeVar("H", bound=Hashable, covariant=True)
 Values = dict[str, msgspec.Raw]  # a row, with each value spelled as it came
 Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
@@ -19,6 +20,16 @@ NO_ROW = -1  # in place of the op of a message that changes no row
 ROW = msgspec.json.Decoder(Values)
 _ENCODER = msgspec.json.Encoder()
 _YEAR_10000 = 253_402_300_800_000_000  # in microseconds
+
+
+class Coded(NamedTuple, Generic[H]):
+    """Values of which few differ."""
+
+    codes: Indices
+    values: list[H]  # by code
+
+    def take(self, indices: Indices) -> "Coded[H]":
+        return Coded(self.codes[indices], self.values)
 
 
 class Changes(NamedTuple):
@@ -47,10 +58,28 @@ def lengths(items: Sequence[Any]) -> Indices:
 
 def codes(values: Sequence[Hashable]) -> Indices:
     """A number for each value, the same for equal ones. They count from 0 in order of appearance."""
-    if not values or values.count(values[0]) == len(values):
+    if _are_equal(values):
         return np.zeros(len(values), np.int64)
     numbers = {value: code for code, value in enumerate(dict.fromkeys(values))}
     return np.fromiter(map(numbers.__getitem__, values), np.int64, len(values))
+
+
+def coded(values: Sequence[H]) -> Coded[H]:
+    numbers = codes(values)
+    return Coded(numbers, [values[first] for first in np.unique(numbers, return_index=True)[1]])
+
+
+def coded_together(*columns: Sequence[H]) -> Coded[tuple[H, ...]]:
+    """The same for rows of several columns. It makes no tuples while all rows are alike."""
+    if all(map(_are_equal, columns)):
+        return Coded(
+            np.zeros(len(columns[0]), np.int64), list(zip(*(each[:1] for each in columns), strict=True))
+        )
+    return coded(list(zip(*columns, strict=True)))
+
+
+def _are_equal(values: Sequence[Hashable]) -> bool:
+    return not values or (values[0] == values[-1] and values.count(values[0]) == len(values))
 
 
 def ops_of(kinds: Sequence[str | None], ops: Mapping[str, int]) -> Indices:

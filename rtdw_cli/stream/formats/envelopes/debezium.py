@@ -2,9 +2,11 @@
 
 import base64
 from operator import attrgetter
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtdw_cli.stream.arrays import Indices
@@ -14,9 +16,11 @@ from rtdw_cli.stream.formats.envelopes.changes import (
     NULL,
     ROW,
     Changes,
+    Coded,
     Int64,
     are_objects,
-    codes,
+    coded,
+    coded_together,
     each,
     instants,
     ops_of,
@@ -56,6 +60,18 @@ class _Event(msgspec.Struct, gc=False):
     payload: "_Event | None" = None
 
 
+class _Events(NamedTuple):
+    """A block's, by the column."""
+
+    ops: Indices
+    after: pa.StringArray
+    before: pa.StringArray | None
+    times: Indices
+    addresses: Coded[tuple[str | None, ...]]
+    schemas: Coded[bytes] | None
+    others: dict[int, _Event]  # those that change no row, by their index
+
+
 class Debezium(Envelope[_Event]):
     parser = msgspec.json.Decoder(_Event)
     marks = (b"BEGIN", b"END")
@@ -76,26 +92,34 @@ class Debezium(Envelope[_Event]):
             if not (names & _NO_ROWS and (message.status in (None, "BEGIN", "END"))) and names - {"ts_ms"}:
                 raise Unusable('this is not a Debezium event: it has no "op" of c, r, u, d or t')
 
-    def translate_all(self, messages: list[_Event], places: Indices, into: Translation) -> None:
+    def gather(self, messages: list[_Event]) -> _Events:
         events, schemas = messages, None
         if any(map(attrgetter("payload"), messages)):
             events = [message.payload or message for message in messages]
-            schemas = list(map(bytes, each(messages, "schema")))
+            schemas = coded(list(map(bytes, each(messages, "schema"))))
         ops, sources = ops_of(each(events, "op"), _OPS), each(events, "source")
-        self.translate_each(events, places, ops == NO_ROW, into)
-
-        is_delete, rows = ops == DELETE, texts(each(events, "after"))
-        before = None if (ops <= INSERT).all() else texts(each(events, "before"))
-        if is_delete.any():
-            rows = pc.if_else(is_delete, before, rows)
         times = ticks(each(sources, "ts_ms"), 1000)
         if not times.all():  # a snapshot's rows may have no source time, and take the connector's
             times = np.where(times, times, ticks(each(events, "ts_ms"), 1000))
+        return _Events(
+            ops,
+            texts(each(events, "after")),
+            None if (ops <= INSERT).all() else texts(each(events, "before")),
+            times,
+            coded_together(each(sources, "table"), each(sources, "db"), each(sources, "schema")),
+            schemas,
+            {index: events[index] for index in np.flatnonzero(ops == NO_ROW).tolist()},
+        )
+
+    def translate_all(self, messages: _Events, places: Indices, into: Translation) -> None:
+        ops, rows, before, times, addresses, schemas, others = messages
+        self.translate_each(others, places, ops == NO_ROW, into)
+        if (is_delete := ops == DELETE).any():
+            rows = pc.if_else(is_delete, before, rows)
         changes, has_row = Changes(places, ops, rows, instants(times), before), are_objects(rows)
-        addresses = each(sources, "table", "db", "schema")
-        for table, run in self.runs(changes, addresses, codes(schemas) if schemas else None, into):
+        for table, run in self.runs(changes, addresses, schemas.codes if schemas else None, into):
             try:
-                columns = columns_of(schemas[run[0]]) if schemas else {}
+                columns = columns_of(schemas.values[schemas.codes[run[0]]]) if schemas else {}
             except ValueError as error:
                 into.reject_all(places[run], str(error))
                 continue

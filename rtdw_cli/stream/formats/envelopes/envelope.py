@@ -2,7 +2,8 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -15,7 +16,7 @@ from rtdw_cli.stream.ahead import Ahead
 from rtdw_cli.stream.arrays import Indices, Mask, groups, matching, places_of, strings
 from rtdw_cli.stream.events import Batch, Event, Pause, Reject, Rows, Schema
 from rtdw_cli.stream.formats.decoder import Block, Origin
-from rtdw_cli.stream.formats.envelopes.changes import NO_ROW, Changes, codes, instants
+from rtdw_cli.stream.formats.envelopes.changes import NO_ROW, Changes, Coded, instants
 from rtdw_cli.stream.formats.envelopes.translation import PLACES_PER_MESSAGE, Translation, Unusable
 from rtdw_cli.stream.formats.ndjson import Ndjson
 from rtdw_cli.stream.lines import decode_lines
@@ -30,7 +31,7 @@ _VALUES = msgspec.json.Decoder(msgspec.Raw)
 class _Parsed(NamedTuple):
     block: Block
     lines: pa.StringArray
-    messages: list[Any]
+    messages: Any  # as `gather` leaves them
     places: Indices  # of the messages among the lines
     bad: dict[int, str]
 
@@ -49,16 +50,23 @@ class Envelope(Ndjson, Generic[M]):
         super().__init__(origin)
         self._schemas: dict[str, Schema] = {}
         self._next_line = 1  # among the translated ones
+        self._scanning = ThreadPoolExecutor(1)  # its thread ends with this object
+
+    def gather(self, messages: list[M]) -> Any:
+        """What `translate_all` needs of them. It runs on another thread, so it can use no earlier block."""
+        return messages
 
     @abstractmethod
-    def translate_all(self, messages: list[M], places: Indices, into: Translation) -> None:
+    def translate_all(self, messages: Any, places: Indices, into: Translation) -> None:
         """Changes of rows go by the column. The few other messages are for `translate_each`."""
 
     @abstractmethod
     def translate(self, message: M, place: int, into: Translation) -> None:
         """One that changes no row. Raises `Unusable` for a message that must not be lost."""
 
-    def translate_each(self, messages: list[M], places: Indices, where: Mask, into: Translation) -> None:
+    def translate_each(
+        self, messages: Sequence[M] | Mapping[int, M], places: Indices, where: Mask, into: Translation
+    ) -> None:
         for index in np.flatnonzero(where).tolist():
             message, place = messages[index], int(places[index])
             try:
@@ -71,15 +79,15 @@ class Envelope(Ndjson, Generic[M]):
     def runs(
         self,
         changes: Changes,
-        addresses: Sequence[tuple[str | None, ...]],
+        addresses: Coded[tuple[str | None, ...]],
         layouts: Indices | None,
         into: Translation,
     ) -> Iterator[tuple[str, Indices]]:
         """Each table's changes, cut wherever their layout changes. An address is a table, then its home."""
-        for code, indices in groups(np.where(changes.ops == NO_ROW, NO_ROW, codes(addresses))).items():
+        for code, indices in groups(np.where(changes.ops == NO_ROW, NO_ROW, addresses.codes)).items():
             if code == NO_ROW:
                 continue
-            name, *home = addresses[indices[0]]
+            name, *home = addresses.values[code]
             try:
                 table = self.table_name(name, *home)
             except Unusable as error:
@@ -143,7 +151,7 @@ class Envelope(Ndjson, Generic[M]):
         translation = Translation(parsed.lines, self._schemas, self.placeholders, reader.options.relayed)
         for place, reason in parsed.bad.items():
             translation.reject(place * PLACES_PER_MESSAGE, reason)
-        if parsed.messages:
+        if len(parsed.places):
             self.translate_all(parsed.messages, parsed.places * PLACES_PER_MESSAGE, translation)
         text, origins, times = translation.finish()
         if not text:
@@ -152,7 +160,7 @@ class Envelope(Ndjson, Generic[M]):
         if reader.options.relayed:
             read = super().events([Block(text, first)])
         else:
-            read = reader.read([text], self.origin.name, None, first)
+            read = reader.read_block(text, self.origin.name, first, self._scanning)
         return self._placed(read, first, origins + block.line, times)
 
     def _placed(self, read: Iterator[Event], first: int, origins: Indices, times: Indices) -> Iterator[Event]:
@@ -184,7 +192,9 @@ class Envelope(Ndjson, Generic[M]):
             return _Parsed(block, lines, [], places, {})
         messages, bad = decode_lines(lines if is_message.all() else lines.take(places), self.parser)
         reasons = {int(places[index]): reason for index, reason in bad.items()}
-        return _Parsed(block, lines, messages, np.delete(places, list(bad)), reasons)
+        return _Parsed(
+            block, lines, messages and self.gather(messages), np.delete(places, list(bad)), reasons
+        )
 
     def _open_transaction(self, data: bytes, end: int) -> int | None:
         """Where the transaction begins that is still open at `end`."""

@@ -11,6 +11,7 @@ from rtdw_cli.stream.formats.envelopes.changes import (
     Changes,
     Int64,
     are_objects,
+    coded_together,
     codes,
     each,
     instants,
@@ -59,6 +60,7 @@ class Maxwell(Envelope[_Event]):
         before = overlaid(rows, texts(each(messages, "old")), ops == UPDATE)
         changes = Changes(places, ops, rows, instants(ticks(each(messages, "ts"), 1_000_000)), before)
         keys = each(messages, "primary_key_columns")
-        for table, run in self.runs(changes, each(messages, "table", "database"), codes(keys), into):
+        addresses = coded_together(each(messages, "table"), each(messages, "database"))
+        for table, run in self.runs(changes, addresses, codes(keys), into):
             into.declare(int(places[run[0]]), table, {}, keys[run[0]])
             into.changes(table, changes.take(run))

@@ -18,6 +18,7 @@ from rtdw_cli.stream.formats.envelopes.changes import (
     Changes,
     Int64,
     are_objects,
+    coded_together,
     each,
     encoded,
     overlaid,
@@ -99,7 +100,7 @@ class Singer(Envelope[_Message]):
 
     def _records(self, messages: list[_Message], records: Changes, into: Translation) -> None:
         memo, sent_versions = self.origin.memo, pa.array(each(messages, "version"), pa.int64())
-        for table, run in self.runs(records, list(zip(each(messages, "stream"), strict=True)), None, into):
+        for table, run in self.runs(records, coded_together(each(messages, "stream")), None, into):
             changes, versions = records.take(run), sent_versions.take(run)
             if memo.get("has_key", {}).get(table):
                 changes = changes._replace(ops=np.where(_are_deleted(changes.rows), DELETE, INSERT))

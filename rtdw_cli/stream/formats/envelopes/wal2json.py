@@ -16,6 +16,7 @@ from rtdw_cli.stream.formats.envelopes.changes import (
     NULL,
     Changes,
     Values,
+    coded_together,
     codes,
     decoded,
     each,
@@ -150,9 +151,9 @@ class Wal2json(Envelope[_Message]):
             rows = pc.if_else(takes_old, overlaid(old.rows, new.rows, takes_old), rows)
         before = pc.if_else(pc.equal(old.rows, "{}"), "null", old.rows)
         changes = Changes(places, ops, rows, times, before)
-        homes = each(entries, "schema", "table")
-        names = {home: (_qualified(*home),) for home in set(homes)}
-        for table, run in self.runs(changes, list(map(names.__getitem__, homes)), None, into):
+        homes = coded_together(each(entries, "schema"), each(entries, "table"))
+        names = coded_together([_qualified(*home) for home in homes.values]).take(homes.codes)
+        for table, run in self.runs(changes, names, None, into):
             self._send(table, changes.take(run), numbers[run], known, into)
 
     def _send(
