@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from rtdw_cli.stream.arrays import INSTANT, Indices, Mask, joined_bytes, offsets_of, places_of, strings
 
-H = TypeVar("H", bound=Hashable, covariant=True)
+H = TypeVar("H", bound=Hashable)
 Values = dict[str, msgspec.Raw]  # a row, with each value spelled as it came
 Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 

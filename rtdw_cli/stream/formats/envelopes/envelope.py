@@ -79,7 +79,7 @@ class Envelope(Ndjson, Generic[M]):
     def runs(
         self,
         changes: Changes,
-        addresses: Coded[tuple[str | None, ...]],
+        addresses: Coded[tuple[Any, ...]],
         layouts: Indices | None,
         into: Translation,
     ) -> Iterator[tuple[str, Indices]]:
