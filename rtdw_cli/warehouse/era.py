@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from rtdw_cli.faults import fault_point
 from rtdw_cli.sql.connection import Connection, run_with_room
 from rtdw_cli.sql.quoting import identifier, literal, read_parquet, union
 from rtdw_cli.stream import types
@@ -101,6 +102,7 @@ class Era:
         """The same era, for many questions: the ends that its log makes are worked out once, into a file."""
         if self._has_no_ends(0):
             return self
+        fault_point("write", path)
         run_with_room(self.connection, f"COPY {self._ends(0)} TO {literal(str(path))} (FORMAT parquet)")
         return replace(self, saved_ends=path)
 

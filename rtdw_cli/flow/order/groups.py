@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 import msgspec
 import numpy as np
 
+from rtdw_cli.faults import fault_point
 from rtdw_cli.flow.order.keys import Columns, Key, Keys, parse_keys
 from rtdw_cli.stream.arrays import Indices, offsets_of
 from rtdw_cli.stream.events import Commit, Hold, Open
@@ -54,6 +55,7 @@ class Block:
         return self._held[1] if self._held else route(self.data)
 
     def spill(self, file: IO[bytes]) -> None:
+        fault_point("write")
         self._stored = (file, file.tell(), file.write(self.data))
         file.flush()
         self._held, self._keys = None, {}

@@ -150,4 +150,5 @@ class Database:
             if remaining:
                 time.sleep(_BUSY_SECONDS)
 
+        fault_point("write")
         self.connection.backup(copy, pages=pages, progress=after_step)

@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from rtdw_cli.faults import fault_point
 from rtdw_cli.sources.sqlite import changelog
 from rtdw_cli.sources.sqlite.cells import Value
 from rtdw_cli.sources.sqlite.changelog import CONFLICT, KINDS, LOG
@@ -33,6 +34,7 @@ class Replica:
         self.connection = sqlite3.connect("", isolation_level=None)
         self.layouts, self._at = layouts, at
         with database.frozen() as view:
+            fault_point("write")
             view.backup(self.connection)
         run = self.connection.execute
         run("PRAGMA ignore_check_constraints = ON")

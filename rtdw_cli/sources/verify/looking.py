@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rtdw_cli.durable import link
 from rtdw_cli.errors import BadData, Failure, TryAgain
+from rtdw_cli.faults import fault_point
 from rtdw_cli.sources.source import Source
 from rtdw_cli.stream.events import Batch, Commit, Control, Open, Reject, Truncate
 from rtdw_cli.stream.writer import Writer
@@ -94,6 +95,7 @@ def clone(real: Warehouse, folder: Path) -> None:
         pass
     (folder / FILE).unlink()
     with locks.pinned(real.folder / "pins"):
+        fault_point("write", folder)
         real.catalog.execute("VACUUM INTO ?", str(folder / FILE))
         with Warehouse(folder) as copy:
             copy.catalog.execute("PRAGMA journal_mode = WAL")

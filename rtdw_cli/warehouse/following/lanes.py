@@ -18,6 +18,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
+from rtdw_cli.faults import fault_point
 from rtdw_cli.sql.quoting import literal, read_parquet
 from rtdw_cli.stream.arrays import INSTANT, arrow_type
 from rtdw_cli.stream.events import DELETE, INSERT, UPDATE
@@ -201,6 +202,7 @@ def _in_slices(era: Era, after: int, relation: Callable[[Era], str], budget: Bud
     options = f"FORMAT parquet, COMPRESSION lz4, PRESERVE_ORDER false, ROW_GROUP_SIZE {group}"
     for index in range(count):
         part = replace(era, where=f"hash({era.keys}) % {count} = {index}") if count > 1 else era
+        fault_point("write", folder)
         budget.execute(f"COPY (FROM {relation(part)}) TO {literal(str(folder / str(index)))} ({options})")
     return f"(FROM {read_parquet(folder / str(index) for index in range(count))})"
 

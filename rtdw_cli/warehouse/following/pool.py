@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from rtdw_cli.faults import fault_point
 from rtdw_cli.stream.arrays import Indices, groups
 from rtdw_cli.warehouse.era import ENDS, Era
 from rtdw_cli.warehouse.following.small import SmallEra
@@ -145,6 +146,7 @@ class Pool:
             for segment, owner in zip(segments, owners, strict=True)
         )
         rows = rows.filter(pc.greater(rows["_seq"], swept))
+        fault_point("write", path)
         pq.write_table(rows, path, compression="none", use_dictionary=False, write_statistics=False)
         first, last = min(each.first_seq for each in segments), max(each.last_seq for each in segments)
         deletes = sum(each.deletes for each in segments)

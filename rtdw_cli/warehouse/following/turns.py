@@ -11,6 +11,8 @@ from typing import Self
 
 import pyarrow as pa
 
+from rtdw_cli.faults import fault_point
+
 Chunks = Iterator[pa.RecordBatch]  # none is empty
 
 _NO_MORE = (2**62, 0)
@@ -98,6 +100,7 @@ class Spool:
             self._path = Path(file.name)
             for chunk in chunks:
                 self._schema = chunk.schema
+                fault_point("write", self._path)
                 self._sizes.append(file.write(chunk.serialize()))
 
     def __iter__(self) -> Self:
@@ -124,6 +127,7 @@ def sorted_on_disk(chunks: Chunks, scratch: Path, size: int) -> Chunks:
         return iter([])
     last, keys = first.num_columns - 1, []
     with tempfile.NamedTemporaryFile(dir=scratch) as file:
+        fault_point("write", scratch)
         with pa.ipc.new_file(file.name, first.schema.remove(last)) as writer:
             for chunk in chain([first], chunks):
                 keys += chunk[last].to_pylist()

@@ -57,6 +57,7 @@ class DuckDBFile:
                 except OSError:
                     raise self._locked() from None
                 draft.touch(0o600)
+                fault_point("write", draft)
                 with draft.open("wb") as copy:
                     shutil.copyfileobj(original, copy)
                 durable.copy_access(self.path, draft)
@@ -77,6 +78,7 @@ class DuckDBFile:
             connection.execute(f"ATTACH {literal(str(fresh))} AS fresh (TYPE duckdb)")
             try:
                 durable.copy_access(draft, fresh)
+                fault_point("write", fresh)
                 connection.execute("COPY FROM DATABASE target TO fresh; CHECKPOINT fresh")
             finally:
                 connection.execute("DETACH fresh")

@@ -171,6 +171,7 @@ def _copy(db: Connection, table: str, delivery: Delivery, names: Sequence[str], 
     mart, path = delivery.mart, delivery.warehouse.scratch / "rows.csv"
     fields = ", ".join(_spelled(identifier(name), mart.columns[name]) for name in names)
     options = "FORMAT csv, HEADER false, FORCE_QUOTE *"  # so only a null is bare
+    fault_point("write", path)
     mart.connection.execute(
         f"COPY (SELECT {fields} FROM {rows}) TO {literal(str(path))} ({options})"
     ).fetchall()
