@@ -14,12 +14,12 @@ from rtdw_cli.faults import fault_point
 from rtdw_cli.serving.publishing.columns import Field
 from rtdw_cli.serving.publishing.spans import Span
 from rtdw_cli.sql.connection import Connection, run_with_room
-from rtdw_cli.sql.quoting import identifier, literal, union
+from rtdw_cli.sql.quoting import identifier, literal, read_parquet, union
 from rtdw_cli.stream import types
 from rtdw_cli.stream.shape import distinct_names
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.ranges import Ranges
-from rtdw_cli.warehouse.records import DELTA
+from rtdw_cli.warehouse.records import CLOSED, DELTA
 from rtdw_cli.warehouse.writing import file_rows, row_group_rows
 
 _FILE_BYTES = 256 << 20  # in memory; about a quarter of it on disk
@@ -42,11 +42,10 @@ class BeyondDelta(Exception):
 
 
 class Rows:
-    def __init__(self, connection: Connection, eras: Sequence[Era], seq: int, is_history: bool) -> None:
+    def __init__(self, connection: Connection, eras: Sequence[Era], is_history: bool) -> None:
         self.table = eras[0].table
         self.is_history = is_history
         self._connection = connection
-        self._seq = seq
         self._eras = [replace(era, connection=connection) for era in eras]
         self.most_rows = min(file_rows(era, _FILE_BYTES) for era in eras)
 
@@ -56,12 +55,16 @@ class Rows:
         return Span(ord_, self.table.next_ord - 1, min(stored, self.table.next_ord - ord_))
 
     def ended_in(self, spans: Sequence[Span], after: int) -> set[Span]:
-        """The spans that have a version which ended after a `_seq`."""
-        if not spans or after >= self.table.last_seq:
+        """The spans that have a version which ended after a `_seq`. The eras must have their ends saved."""
+        ends = [read_parquet([era.saved_ends]) for era in self._eras if era.saved_ends]
+        ends += [
+            era.narrow.scan(files, CLOSED)
+            for era in self._eras
+            if (files := era.of_kind(CLOSED, after=after))
+        ]
+        if not spans or not ends or after >= self.table.last_seq:
             return set()
-        ended = union(
-            f"SELECT _ord FROM {era.ended(after, self._seq, only_deleted_values=True)}" for era in self._eras
-        )
+        ended = union(f"SELECT _ord FROM {each} WHERE _end_seq > {after}" for each in ends)
         found = self._fetch(f"SELECT DISTINCT {_slot(spans)} FROM {ended} WHERE _ord <= {spans[-1].high}")
         return {spans[slot] for (slot,) in found}
 
@@ -113,7 +116,8 @@ class Rows:
     def _within(self, spans: Sequence[Span], fields: Collection[Field] = ()) -> str:
         """The rows in the spans, with their `_ord` and the fields' sources."""
         sources = ", ".join(["_ord", *(field.source for field in fields)])
-        relations = [era.versions() for era in self._eras] if self.is_history else [self._eras[-1].present()]
+        eras = self._eras if fields else [era.narrow for era in self._eras]
+        relations = [era.versions() for era in eras] if self.is_history else [eras[-1].present()]
         where = f"_ord BETWEEN {spans[0].low} AND {spans[-1].high}"
         if len(spans) > 1:
             where += f" AND ({' OR '.join(f'_ord BETWEEN {span.low} AND {span.high}' for span in spans)})"

@@ -1,12 +1,12 @@
 """Running many updates on two threads, in steps, so that all their files are synced together."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import chain, count
 from pathlib import Path
+from queue import SimpleQueue
 from tempfile import TemporaryDirectory
-from threading import get_ident
 from typing import TypeVar
 
 from rtdw_cli.durable import batches
@@ -43,7 +43,7 @@ def run_updates(
 
     def write(connection: Connection, update: Update) -> list[str]:
         report(update.table.label, next(begun), len(updates))
-        rows = Rows(connection, eras[update.table.name], snapshot.seq, update.is_history)
+        rows = Rows(connection, eras[update.table.name], update.is_history)
         return update.write(rows, Path(drafts))
 
     for names in batches(by_table, lambda name: sum(each.size for each in snapshot.segments[name])):
@@ -55,20 +55,25 @@ def run_updates(
 
 
 class _Crew(ExitStack):
-    """Threads, and a connection for each."""
+    """Threads, and as many connections, which they open side by side."""
 
     def __init__(self, spill: Path) -> None:
         super().__init__()
-        self._spill = spill
-        self._connections: dict[int, Connection] = {}
         self._open = self.enter_context(ExitStack())  # until the threads have ended
         self._threads = self.enter_context(ThreadPoolExecutor(_THREADS))
+        self._free: SimpleQueue[Future[Connection]] = SimpleQueue()
+        for number in range(_THREADS):
+            self._free.put(self._threads.submit(self._connect, spill / f"spill-{number}"))
 
     def map(self, work: Callable[[Connection, _Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-        return self._threads.map(lambda item: work(self._own_connection(), item), items)
+        def with_connection(item: _Item) -> _Result:
+            opened = self._free.get()
+            try:
+                return work(opened.result(), item)
+            finally:
+                self._free.put(opened)
 
-    def _own_connection(self) -> Connection:
-        if (thread := get_ident()) not in self._connections:
-            connection = self._open.enter_context(connect(self._spill / f"spill-{thread}", _MEMORY))
-            self._connections[thread] = connection.execute(_LEAN)
-        return self._connections[thread]
+        return self._threads.map(with_connection, items)
+
+    def _connect(self, spill: Path) -> Connection:
+        return self._open.enter_context(connect(spill, _MEMORY)).execute(_LEAN)

@@ -48,7 +48,7 @@ class Published:
         self._store = store
         self._application = f"rtdw-{warehouse_id}"
         self._listed = store.names(folder)
-        self._created = False
+        self._committed: int | None = None
 
     @property
     def is_ours(self) -> bool:
@@ -125,16 +125,14 @@ class Published:
             create_table_with_add_actions(
                 uri, schema, added, configuration=_SETTINGS, commit_properties=properties
             )
-            self._created, self.version = True, 0
-            del self._delta  # most runs have no more to ask it
         else:
             self._prepare(self._delta, schema, adding=removed is not None)
             gone = [RemoveAction(name, True, _milliseconds()) for name in removed or ()]
             mode = "overwrite" if removed is None else "append"
             self._delta.create_write_transaction([*added, *gone], mode, schema, commit_properties=properties)
-            self.version = self._delta.version() + 1
-            self._delta.load_as_version(self.version)
+        self.version = self._committed = self._delta.version() + 1 if self._delta else 0
         self.files = files
+        del self._delta  # it is read again only if need be
 
     def newest_of_log(self) -> list[str]:
         """The pointer to a checkpoint, then the latest version's checkpoint and entry, if they exist."""
@@ -179,8 +177,8 @@ class Published:
     @cached_property
     def _delta(self) -> DeltaTable | None:
         uri = self._store.uri(self.folder)
-        if self._created:
-            return DeltaTable(uri, version=0)
+        if self._committed is not None:
+            return DeltaTable(uri, version=self._committed)
         if LOG in self._listed and self._has_only_our_names:
             self._drop_torn_commit()
         return DeltaTable(uri) if LOG in self._listed and DeltaTable.is_deltatable(uri) else None
