@@ -125,9 +125,8 @@ class Output(Generic[State]):
     def await_storing(self, seconds: float) -> None:
         """Give the loader a moment to store the last commit."""
         deadline = time.monotonic() + seconds
-        while (
-            self.is_loaded()
-            and self.handshake.stored().position != self.position
-            and time.monotonic() < deadline
-        ):
-            self.pause(_POLL_SECONDS)
+        while self.is_loaded() and (asked_at := time.monotonic()) < deadline:
+            if self.handshake.stored().position == self.position:
+                return
+            # The state of many tables is slow to read, and the loader needs the processor.
+            self.pause(max(_POLL_SECONDS, 4 * (time.monotonic() - asked_at)))
