@@ -1,6 +1,9 @@
-"""Each limit of the stream: just under it input loads, and past it the refusal names it."""
+"""Each stated limit: just under it the work is done, and past it the refusal names it."""
 
 import json
+import os
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -9,7 +12,7 @@ from rtdw_cli.stream import blocks
 from rtdw_cli.stream.events import Batch
 from rtdw_cli.stream.reader import Reader, ReadOptions
 from tests.test_fuzz_text import as_lines, read
-from tests.toolkit import ndjson
+from tests.toolkit import ndjson, parse
 
 
 def test_a_line_may_reach_the_limit_but_not_pass_it(monkeypatch):
@@ -97,3 +100,68 @@ def test_a_feeds_transaction_past_the_limit_is_named(monkeypatch):
     monkeypatch.setattr(blocks, "MAX_LINE_BYTES", 100)
     with pytest.raises(BadData, match="a transaction has not ended"):
         read([as_lines([{"action": "B"}, *[{"action": "I", "table": "t", "columns": []}] * 5])], "wal2json")
+
+
+def peak_megabytes(rtdw, line):
+    """Of the largest process. The test's time-out is the cap on time."""
+    shell = rtdw.start(line)
+    _, status, usage = os.wait4(shell.pid, 0)
+    shell.returncode = os.waitstatus_to_exitcode(status)
+    assert shell.returncode == 0
+    return usage.ru_maxrss * 1024 / 1e6
+
+
+def load_generated(rtdw, sql, table, options=""):
+    rtdw.shell(
+        f'rtdw-load < /dev/null && rtdw-query "{sql}" --format parquet > rows.parquet &&'
+        f" rtdw-load rows.parquet --table {table} {options}"
+    )
+
+
+@pytest.mark.thorough
+def test_a_trend_follows_50000_groups_and_no_more(rtdw):
+    load_generated(
+        rtdw,
+        "select shop, timestamp '2020-01-01' + hour * interval 1 hour as at,"
+        " if(hour >= 37 and shop % 10000 = 0, 900, 100) as sold from range(40) h(hour), range(50001) s(shop)",
+        "sales",
+    )
+    rtdw.shell("rtdw-agg add hourly 'select shop, sum(sold) from sales group by 1' --time at --grain 1h")
+    trend = "rtdw-trend hourly --at '2020-01-02 16:00' --cursor mail"
+    assert "50,001 groups, and at most 50,000" in rtdw.shell(trend, status=1).stderr
+    assert peak_megabytes(rtdw, f"{trend}2 --where 'shop > 0' > found") < 1000
+    found = parse((rtdw.folder / "found").read_text())
+    assert sorted((each["shop"], each["direction"]) for each in found) == [
+        (shop, "up") for shop in range(10_000, 50_001, 10_000)
+    ]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("key", ["--key id", ""])
+def test_a_cycle_larger_than_stages_memory_stays_within_it(rtdw, key, subtests):
+    rows = 2_000_000
+    select = f"select md5(range::text) as id, repeat(sha256(id), 5) as note from range({rows})"  # 700 MB
+    load_generated(rtdw, select, "t", key)
+    modes = ["--mode changes", "--mode net", "--mode full", "--query 'from t order by note'"]
+    for number, options in enumerate(modes):
+        with subtests.test(options):
+            peak = peak_megabytes(rtdw, f"rtdw-stage out{number} {options}")
+            [manifest] = rtdw.folder.glob(f"out{number}/manifest*")
+            assert json.loads(manifest.read_text())["rows"] == rows
+            rtdw.shell(f"rm out{number}/*.csv")
+            assert peak < 500
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("key", "most"), [("integer primary key", 998), ("int unique", 997)])
+def test_the_widest_sqlite_table_is_followed(rtdw, key, most):
+    line = 'rtdw-capture "sqlite://$PWD/shop.db" --install-triggers | rtdw-load'
+    with closing(sqlite3.connect(rtdw.folder / "shop.db")) as shop:
+        columns = ", ".join(f"c{n} int" for n in range(1, most))
+        shop.executescript(f"create table t (id {key}, {columns}); insert into t (id) values (1), (2)")
+        assert peak_megabytes(rtdw, line) < 500
+        shop.executescript(f"update t set c{most - 1} = 5; delete from t where id = 2")
+        assert peak_megabytes(rtdw, line) < 500
+        assert rtdw.rows(f"select id, c{most - 1} from t") == [(1, 5)]
+        shop.executescript("alter table t add more int")
+    assert f"{most + 1} columns; capture takes at most {most}." in rtdw.shell(line, status=1).stderr
