@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from rtdw_cli.faults import fault_point
 from rtdw_cli.serving.publishing.columns import Field
-from rtdw_cli.serving.publishing.spans import Span
+from rtdw_cli.serving.publishing.spans import Span, is_small
 from rtdw_cli.sql.connection import Connection, run_with_room
 from rtdw_cli.sql.quoting import identifier, literal, read_parquet, union
 from rtdw_cli.stream import types
@@ -49,11 +49,6 @@ class Rows:
         self._eras = [replace(era, connection=connection) for era in eras]
         self.most_rows = min(file_rows(era, _FILE_BYTES) for era in eras)
 
-    def new_since(self, ord_: int) -> Span:
-        """The span from an `_ord` on, with the most rows that it can have."""
-        stored = sum(segment.rows for era in self._eras for segment, _ in era.files)
-        return Span(ord_, self.table.next_ord - 1, min(stored, self.table.next_ord - ord_))
-
     def ended_in(self, spans: Sequence[Span], after: int) -> set[Span]:
         """The spans that have a version which ended after a `_seq`. The eras must have their ends saved."""
         ends = [read_parquet([era.saved_ends]) for era in self._eras if era.saved_ends]
@@ -75,14 +70,15 @@ class Rows:
         counts = dict(self._fetch(f"SELECT {_slot(spans)}, count(*) FROM {self._within(spans)} GROUP BY 1"))
         return {span for slot, span in enumerate(spans) if counts.get(slot, 0) != span.rows}
 
-    def pieces(self, spans: Sequence[Span]) -> list[Span]:
-        """The rows that are in the spans now, as many small ones."""
-        if not spans:
-            return []
-        width = max(self.most_rows // _PIECES_A_FILE, 1)
-        groups = f"GROUP BY {_slot(spans)} + 0, _ord // {width}"
-        found = self._fetch(f"SELECT min(_ord), max(_ord), count(*) FROM {self._within(spans)} {groups}")
-        return sorted(Span(*each) for each in found)
+    def pieces_since(self, ord_: int) -> list[Span]:
+        """The rows from an `_ord` on, as small spans. If they must be few, their count is only a bound."""
+        stored = sum(segment.rows for era in self._eras for segment, _ in era.files)
+        span = Span(ord_, self.table.next_ord - 1, min(stored, self.table.next_ord - ord_))
+        if is_small(span, self.most_rows):
+            return [span] if span.rows else []
+        groups = f"GROUP BY _ord // {max(self.most_rows // _PIECES_A_FILE, 1)}"
+        found = self._fetch(f"SELECT min(_ord), max(_ord), count(*) FROM {self._within([span])} {groups}")
+        return [Span(*each) for each in found]
 
     def write(self, spans: Sequence[Span], fields: Sequence[Field], scratch: Path) -> Iterator[Part]:
         """A file for each span that has rows. It is there until the next is asked for."""

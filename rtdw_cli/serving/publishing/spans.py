@@ -23,24 +23,13 @@ def crowded(spans: Sequence[Span], most_rows: int) -> set[Span]:
     return {span for group in _filled(spans, (), most_rows) if len(group) >= _CROWD for span in group}
 
 
-def runs(spans: Sequence[Span], stale: Collection[Span]) -> list[Span]:
-    """The stale spans, with neighbours joined."""
-    groups: list[list[Span]] = [[]]
-    for span in spans:
-        if span in stale:
-            groups[-1].append(span)
-        else:
-            groups.append([])
-    return [_joined(group) for group in groups if group]
-
-
-def are_small(spans: Sequence[Span], most_rows: int) -> bool:
-    """Whether each fits in a file of any age."""
-    return all(span.rows <= min(_LEAST_ROWS, most_rows) for span in spans)
+def is_small(span: Span, most_rows: int) -> bool:
+    """Whether it fits in a file of any age."""
+    return span.rows <= min(_LEAST_ROWS, most_rows)
 
 
 def cut(pieces: Sequence[Span], kept: Collection[Span], most_rows: int) -> list[Span]:
-    """The files for small pieces that lie between the spans that are kept."""
+    """The files for pieces that lie between the spans that are kept."""
     groups = _filled(sorted([*pieces, *kept]), kept, most_rows)
     return [_joined(group) for group in groups if group[0] not in kept]
 

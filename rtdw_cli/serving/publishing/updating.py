@@ -52,7 +52,7 @@ class Update:
                 if old and self._can_build_on(old, self.record):
                     self._amend(rows, old, scratch)
                 else:
-                    self._commit = _Commit(self._send(rows, [rows.new_since(0)], (), scratch), None)
+                    self._commit = _Commit(self._send(rows, rows.pieces_since(0), (), scratch), None)
                 break
             except BeyondDelta as error:
                 as_text.update(error.sources)
@@ -101,16 +101,12 @@ class Update:
         stale = rows.ended_in(held, self._after) | spans.crowded(held, rows.most_rows)
         if old.expiries != new.expiries:
             stale |= rows.thinned(held)
-        fresh = rows.new_since(old.next_ord)
-        added = self._send(rows, spans.runs([*held, fresh], {*stale, fresh}), set(held) - stale, scratch)
+        added = self._send(rows, [*stale, *rows.pieces_since(old.next_ord)], set(held) - stale, scratch)
         self._commit = _Commit(added, [name for span in stale for name in files[span]])
 
-    def _send(self, rows: Rows, wanted: list[Span], kept: Collection[Span], scratch: Path) -> list[AddAction]:
-        """Each wanted span has the most rows that it may have. Only large ones are worth counting."""
-        wanted, added = [span for span in wanted if span.rows], []
-        if not spans.are_small(wanted, rows.most_rows):
-            wanted = spans.cut(rows.pieces(wanted), kept, rows.most_rows)
-        for part in rows.write(wanted, self.record.fields, scratch):
+    def _send(self, rows: Rows, pieces: list[Span], kept: Collection[Span], scratch: Path) -> list[AddAction]:
+        added = []
+        for part in rows.write(spans.cut(pieces, kept, rows.most_rows), self.record.fields, scratch):
             added.append(self.published.send(part))
             self.rows_written += part.span.rows
         return added
