@@ -5,6 +5,7 @@ import stat
 import subprocess
 
 import pyarrow as pa
+import pytest
 
 from tests.toolkit import eventually, ndjson
 
@@ -102,3 +103,23 @@ def test_a_transaction_larger_than_memory_allows_is_whole(rtdw):
     rtdw.run("load", "t.ndjson", "--key", "id")
     assert rtdw.rows("select count(*), max(text::int) filter (late = 1) from t") == [(30_000, 30_005)]
     assert list((rtdw.warehouse / "scratch").iterdir()) == []
+
+
+@pytest.mark.parametrize("key", [("--key", "id"), ()])
+def test_each_of_many_truncates_in_one_commit_ends_the_rows_before_it(rtdw, key):
+    rtdw.load([{"id": 0, "fill": "stored"}], "--table", "t", *key)
+    fills = [[1, 2], [], [2, 3], [3]]
+    truncate = {"_op": "truncate"}
+    lines = [
+        line for n, ids in enumerate(fills) for line in (truncate, *({"id": i, "fill": f"f{n}"} for i in ids))
+    ]
+    (rtdw.folder / "t.ndjson").write_text(ndjson(lines))
+    rtdw.run("load", "t.ndjson")
+    assert rtdw.rows("select id, fill, _end_seq is null from history.t order by fill, id") == [
+        (1, "f0", False),
+        (2, "f0", False),
+        (2, "f2", False),
+        (3, "f2", False),
+        (3, "f3", True),
+        (0, "stored", False),
+    ]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -221,11 +222,7 @@ class Catalog:
                 table.id,
             )
             return table.id
-        [label] = (
-            ["rejects"]
-            if table.name == REJECTS
-            else distinct_names([table.name], ["rejects", *self.labels().values()])
-        )
+        label = "rejects" if table.name == REJECTS else self._free_label(table.name)
         insert = "INSERT INTO tables (name, label, last_seq, definition) VALUES (?, ?, ?, ?)"
         self.execute(insert, table.name, label, table.last_seq, definition)
         return int(self._value("SELECT last_insert_rowid()"))
@@ -300,6 +297,11 @@ class Catalog:
     def frozen(self, name: str) -> Frozen | None:
         body = self.entry("frozen", name)
         return body and Frozen(**body)
+
+    def _free_label(self, name: str) -> str:
+        start = re.sub(r"(?s)\W.*", "", name, flags=re.ASCII)  # LIKE ignores only ASCII's case
+        alike = self.execute("SELECT label FROM tables WHERE label LIKE ?", f"{start}%")
+        return distinct_names([name], ["rejects", *(label for (label,) in alike)])[0]
 
     def _connect(self, mode: str) -> sqlite3.Connection:
         address = f"{(self.folder / FILE).absolute().as_uri()}?mode={mode}"

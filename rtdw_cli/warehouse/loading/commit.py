@@ -123,6 +123,7 @@ class _Draft:
         self._snapshot = snapshot
         self._stack = stack
         self.written: list[Written] = []
+        self._since_truncate: list[Written] | None = None  # they alone give the present rows
         self._resent: list[tuple[int, int]] = []  # spans of _seq that may bring back rows which have expired
 
     def prepare(self) -> bool:
@@ -150,7 +151,10 @@ class _Draft:
                 self._replace(step)
             else:
                 self._evolve(step.shape, replaced=False)
-                self.written += self._settle(step, lambda: self._files)
+                settled = self._settle(step, lambda: self._files)
+                self.written += settled
+                if self._since_truncate is not None:
+                    self._since_truncate += settled
         return bool(self._table.keys) and (bool(self.written) or self._table != self._stored)
 
     def publish(self, first_seq: int, last_seq: int, next_ord: int) -> Table:
@@ -260,10 +264,11 @@ class _Draft:
         for part in step.parts:
             self._evolve(part.shape, replaced=True)
             contents += self._settle(part, partial(self._as_files, contents))
-        if had_rows:
+        earlier, self._since_truncate = self._since_truncate, list(contents)
+        if had_rows and earlier != []:
             from rtdw_cli.warehouse.loading import settling
 
-            era = self._era(self._files, old_era)
+            era = self._era(self._files if earlier is None else self._as_files(earlier), old_era)
             compared: list[File] = []
             if contents and not era.is_bag and all(segment.era == old_era for segment, _ in contents):
                 compared, contents = self._as_files(contents), []

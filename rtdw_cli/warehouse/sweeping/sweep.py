@@ -3,7 +3,9 @@
 import time
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from rtdw_cli.errors import TryAgain
@@ -59,14 +61,15 @@ def merge_fully(warehouse: Warehouse, names: Collection[str]) -> None:
 def _sweep(warehouse: Warehouse, report: Report, fully: Collection[str] | None = None) -> Swept:
     catalog = warehouse.catalog
     due, worth = ([REALTIME], WORTH_MERGING) if fully is None else ([REALTIME, DELTA], 0)
-    with (
-        warehouse.snapshot(lambda name, _: fully is None or name in fully) as snapshot,
-        connect(warehouse.scratch / "spill", _MEMORY) as connection,
-    ):
+    with ExitStack() as stack:
+        snapshot = stack.enter_context(warehouse.snapshot(lambda name, _: fully is None or name in fully))
+        # An idle sweep needs no DuckDB.
+        connection = cache(lambda: stack.enter_context(connect(warehouse.scratch / "spill", _MEMORY)))
         eras = [
             era
             for name, table in snapshot.tables.items()
-            for era in Era.all(connection, table, snapshot.files(name))
+            if any(segment.kind in due for segment in snapshot.segments[name])
+            for era in Era.all(connection(), table, snapshot.files(name))
             if era.of_kind(*due)
         ]
         rewrites = _sweep_eras(warehouse, eras, worth, report)
