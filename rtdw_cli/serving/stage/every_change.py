@@ -36,12 +36,7 @@ class EveryChange:
         self.columns = [column for column in columns if column.name != JOURNAL_OP]
         self._stored_op = next((column.alias for column in columns if column.name == JOURNAL_OP), None)
         self._aliases = [column.alias for column in columns]
-        # Lanes carry a table's live columns, and an old cycle's are not today's.
-        table = snapshot.tables[name]
-        then = (
-            each._replace(name=each.alias, dropped=None if each in columns else 1) for each in table.columns
-        )
-        eras = Era.all(connection, table._replace(columns=tuple(then)), snapshot.files(name))
+        eras = eras_with(connection, snapshot, name, columns)
         self._lanes = [
             _with_bag_updates_split(Lane.of(era, *span, None, budget, has_before=False)) for era in eras
         ]
@@ -78,6 +73,15 @@ class EveryChange:
     def _typed(self, rows: str, op: str) -> str:
         values = "".join(f", {typed(column)} AS {column.alias}" for column in self.columns)
         return f"(SELECT {self._stored_op or op} AS _op, _seq, _ts{values}, _ord FROM {rows})"
+
+
+def eras_with(
+    connection: Connection, snapshot: Snapshot, name: str, columns: list[StoredColumn]
+) -> list[Era]:
+    """Lanes and pools carry a table's live columns, and an old cycle's are not today's."""
+    table = snapshot.tables[name]
+    then = (each._replace(name=each.alias, dropped=None if each in columns else 1) for each in table.columns)
+    return Era.all(connection, table._replace(columns=tuple(then)), snapshot.files(name))
 
 
 def _with_bag_updates_split(lane: Lane) -> Lane:

@@ -7,6 +7,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from duckdb.sqltypes import DuckDBPyType
+
 from rtdw_cli.errors import UsageError
 from rtdw_cli.serving.stage import net
 from rtdw_cli.serving.stage.every_change import EveryChange
@@ -16,6 +18,7 @@ from rtdw_cli.sql import statements
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.sql.quoting import identifier, union
 from rtdw_cli.stream.shape import distinct_names
+from rtdw_cli.stream.types import FLOATS
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.following.budget import MEMORY, Budget, has_large_rows, row_bytes
@@ -33,6 +36,7 @@ class Extract(NamedTuple):
     headings: list[str]  # of its first columns; any others are only to sort by
     order: str = ""
     stream: Callable[[], AbstractContextManager[str]] | None = None  # a quicker way to order them
+    types: list[DuckDBPyType] | None = None  # of those columns, if it is known without asking
 
     def ordered(self) -> AbstractContextManager[str]:
         if self.stream:
@@ -53,26 +57,24 @@ class Extractor:
     cleanup: ExitStack
 
     @cached_property
-    def _log_reader(self) -> tuple[Connection, Budget]:
+    def log_reader(self) -> tuple[Connection, Budget]:
         """The change log is read on a connection of its own, while the other one writes what it gives."""
         connection = self.cleanup.enter_context(connect(self.scratch / "log", MEMORY))
         return connection, Budget(connection, self.scratch)
 
-    def table(self, name: str, mode: Mode, after: int) -> Extract:
-        views = TableViews(self.connection, self.snapshot, name, Frozen(self.upto))
+    def table(self, name: str, mode: Mode, after: int, snapshot: Snapshot | None = None) -> Extract:
+        """The `snapshot` is for a table that is not in ours."""
+        snapshot = snapshot or self.snapshot
+        views = TableViews(self.connection, snapshot, name, Frozen(self.upto))
         if mode == "full":
             sorted_by = _steady_key(views.table) or views.columns
-            order = [f"#{views.columns.index(each) + 1}" for each in sorted_by]
+            order = _order_by({f"#{views.columns.index(each) + 1}": each for each in sorted_by})
             return self._sorted(
                 f"({views.image()})", [each.label for each in views.columns], order, views.eras
             )
         if mode == "net":
-            return self._net(views, after)
-        span = after, self.upto
-        changes = EveryChange(*self._log_reader, self.snapshot, name, views.columns, span)
-        return Extract(
-            changes.unordered(), _headings(changes.columns), stream=partial(changes.ordered, self.connection)
-        )
+            return self._net(snapshot, views, after)
+        return self._every_change(snapshot, name, views.columns, after)
 
     def query(self, sql: str, mode: Mode, after: int) -> Extract:
         parsed = statements.parse(self.connection, sql)
@@ -95,16 +97,25 @@ class Extractor:
         ]
         return Extract(union(differences), distinct_names(["_op", *headings]), "ALL")
 
-    def _net(self, views: TableViews, after: int) -> Extract:
+    def _every_change(
+        self, snapshot: Snapshot, name: str, columns: list[StoredColumn], after: int
+    ) -> Extract:
+        changes = EveryChange(*self.log_reader, snapshot, name, columns, (after, self.upto))
+        ordered = partial(changes.ordered, self.connection)
+        return Extract(changes.unordered(), change_headings(changes.columns), stream=ordered)
+
+    def _net(self, snapshot: Snapshot, views: TableViews, after: int) -> Extract:
         columns = [column for column in views.columns if column.dropped is None]
         if key := _steady_key(views.table):
+            if not net.has_ends(views.eras[0], after, self.upto):  # so nothing need be joined, or sorted
+                return self._every_change(snapshot, views.table.name, columns, after)
             rows = net.by_key(views.eras[0], columns, after, self.upto)
             order = ["_ord", *(column.alias for column in key)]
         else:
-            log = ChangeLog(self.connection, self.snapshot, views.table.name, may_have_gaps=True)
+            log = ChangeLog(self.connection, snapshot, views.table.name, may_have_gaps=True)
             rows = net.by_row(log, columns, after, self.upto)
-            order = ["_op", "_ord", *(column.alias for column in columns)]
-        return self._sorted(rows, _headings(columns), order, views.eras)
+            order = ["_op", "_ord", *_order_by({column.alias: column for column in columns})]
+        return self._sorted(rows, change_headings(columns), order, views.eras)
 
     def _sorted(self, rows: str, headings: list[str], order: list[str], eras: list[Era]) -> Extract:
         extract, width = Extract(rows, headings, ", ".join(order)), max(map(row_bytes, eras), default=0)
@@ -113,7 +124,7 @@ class Extractor:
 
         @contextmanager
         def on_disk() -> Iterator[str]:
-            reader, budget = self._log_reader
+            reader, budget = self.log_reader
             reader.execute("SET arrow_lossless_conversion = true")
             chunks = budget.read_large("*", rows, order, _CHUNK_BYTES // width + 1)
             with handed_over(chunks, self.connection) as ordered:
@@ -141,10 +152,15 @@ class Extractor:
             )
 
 
+def _order_by(columns: dict[str, StoredColumn]) -> list[str]:
+    """SQL takes 0.0 for -0.0, so which of two rows came first would be left to chance."""
+    return [*columns, *(f"signbit({value})" for value, column in columns.items() if column.type in FLOATS)]
+
+
 def _steady_key(table: Table) -> list[StoredColumn]:
     """A table's key, if it names old rows as well as new ones."""
     return table.key_columns if len(table.keys) == 1 else []
 
 
-def _headings(columns: list[StoredColumn]) -> list[str]:
+def change_headings(columns: list[StoredColumn]) -> list[str]:
     return distinct_names([*_STAMPS, *(column.label for column in columns)])

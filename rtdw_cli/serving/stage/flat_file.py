@@ -49,7 +49,7 @@ class FlatFile:
         self._is_fixed = settings.format == "fixed"
         self._extract = extract
         self._label = label
-        types = connection.sql(f"FROM {extract.rows}").types
+        types = extract.types or connection.sql(f"FROM {extract.rows}").types
         self._columns = {
             heading: Value(f"v{place}", types[place]) for place, heading in enumerate(extract.headings)
         }
@@ -63,16 +63,17 @@ class FlatFile:
     def write(self, path: Path) -> Contents:
         headings = [field.name for field in self._fields]
         try:
-            with Sink(path, self._layout, self._layout.ending if self._is_fixed else "\n") as sink:
+            line_end = self._layout.ending if self._is_fixed else "\n"
+            with Sink(path, self._layout, line_end) as sink, sink.inlet() as inlet:
                 header = self._records.header
                 # A count that comes before the rows needs a pass of its own.
                 counted = self._count() if any(each.value in ("rows", "records") for each in header) else 0
-                self._copy_record(sink, header, counted)
+                self._copy_record(inlet, header, counted)
                 if self._has_headings:
-                    self._copy_record(sink, [Field(text=heading) for heading in headings], 0)
+                    self._copy_record(inlet, [Field(text=heading) for heading in headings], 0)
                 with self._extract.ordered() as ordered:
-                    rows = self._copy(sink, self._cells, self._named(ordered))
-                self._copy_record(sink, self._records.trailer, rows)
+                    rows = self._copy(inlet, self._cells, self._named(ordered))
+                self._copy_record(inlet, self._records.trailer, rows)
         except duckdb.Error as error:
             if "format specifier" in (reason := str(error).partition("\n")[0]) and MISFIT not in reason:
                 raise UsageError(f"a format in the layout: {reason.partition('Error: ')[2]}") from None
@@ -87,11 +88,11 @@ class FlatFile:
     def _has_headings(self) -> bool:
         return self._layout.headings and not self._is_fixed and bool(self._fields)
 
-    def _copy_record(self, sink: Sink, record: Sequence[Field], rows: int) -> None:
+    def _copy_record(self, inlet: str, record: Sequence[Field], rows: int) -> None:
         if record:
-            self._copy(sink, [self._cell(field, rows) for field in record], "range(1)")
+            self._copy(inlet, [self._cell(field, rows) for field in record], "range(1)")
 
-    def _copy(self, sink: Sink, cells: Sequence[Cell], rows: str) -> int:
+    def _copy(self, inlet: str, cells: Sequence[Cell], rows: str) -> int:
         if not cells:
             return 0
         if self._is_fixed:
@@ -102,9 +103,8 @@ class FlatFile:
             select = fields.delimited(cells, rows, self._settings.spreadsheet)
             delimiter = self._layout.delimiter or ("\t" if self._settings.format == "tsv" else ",")
             options = f"DELIMITER {literal(delimiter)}, NEW_LINE {literal(self._layout.ending)}"
-        with sink.inlet() as inlet:
-            copy = f"COPY ({select}) TO '{inlet}' (FORMAT csv, HEADER false, USE_TMP_FILE false, {options})"
-            return int(self._connection.execute(copy).fetchall()[0][0])
+        copy = f"COPY ({select}) TO '{inlet}' (FORMAT csv, HEADER false, USE_TMP_FILE false, {options})"
+        return int(self._connection.execute(copy).fetchall()[0][0])
 
     def _cell(self, field: Field, rows: int = 0) -> Cell:
         if field.column is not None:

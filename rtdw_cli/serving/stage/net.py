@@ -1,5 +1,6 @@
 """The net changes of a range of `_seq`, as relations of `_op`, `_seq`, `_ts`, the columns and `_ord`."""
 
+from rtdw_cli.sql.connection import run_with_room
 from rtdw_cli.stream import types
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.following.changes import ChangeLog
@@ -7,11 +8,17 @@ from rtdw_cli.warehouse.records import StoredColumn
 from rtdw_cli.warehouse.views import typed
 
 
+def has_ends(era: Era, after: int, upto: int) -> bool:
+    """Whether the range replaces or deletes any row."""
+    if not era.may_have_ended(after):
+        return False
+    ended = era.narrow.ended(after, upto, only_deleted_values=True)
+    return bool(run_with_room(era.connection, f"SELECT 1 FROM {ended} LIMIT 1"))
+
+
 def by_key(era: Era, columns: list[StoredColumn], after: int, upto: int) -> str:
     """A row for each key that the range leaves otherwise than it found it, stamped by its last change."""
     values = "".join(f", {typed(column)} AS {column.alias}" for column in columns)
-    if not era.may_have_ended(after):
-        return f"(SELECT 'insert' AS _op, _seq, _ts{values}, _ord FROM {era.began(after, upto)})"
     new, old = (
         [value for column in columns for value in _compared(column, typed(column, f"{row}.{column.alias}"))]
         for row in ("new", "old")

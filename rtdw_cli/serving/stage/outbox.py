@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote
 
-from rtdw_cli.durable import rename, sync
+from rtdw_cli.durable import rename, sync, sync_all
 from rtdw_cli.errors import TryAgain
 
 _EXTENSIONS = {"csv": "csv", "tsv": "tsv", "fixed": "dat"}
@@ -47,8 +47,7 @@ class Outbox:
 
     def seal_drafts(self, names: Iterable[str]) -> None:
         """Make the drafts durable. From here on, only publishing takes one away."""
-        for name in names:
-            sync(self.draft(name))
+        sync_all([self.draft(name) for name in names])
         sync(self._drafts)
         self._seal.touch()
         for folder in (self._drafts, self.folder, self.folder.absolute().parent):

@@ -23,6 +23,7 @@ from rtdw_cli.sql.quoting import literal, read_parquet
 from rtdw_cli.stream.arrays import INSTANT, arrow_type
 from rtdw_cli.stream.events import DELETE, INSERT, UPDATE
 from rtdw_cli.stream.shape import Shape
+from rtdw_cli.stream.types import FLOATS
 from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.following.budget import Budget, has_large_rows, row_bytes
 from rtdw_cli.warehouse.following.conditions import Condition
@@ -155,11 +156,12 @@ class Lane:
 
     @property
     def _old_order(self) -> list[str]:
-        """Within a table `_ord` rises with `_seq`. The deletes of a truncate go by key."""
-        return [
-            "_ord",
-            *([column.alias for column in columns_of(self.era)] if self.era.is_bag else self.era.key),
-        ]
+        """Within a table `_ord` rises with `_seq`. The deletes of a truncate go by key, or by value."""
+        if not self.era.is_bag:
+            return ["_ord", *self.era.key]
+        columns = columns_of(self.era)
+        signs = [f"{column.alias}.signbit()" for column in columns if column.type in FLOATS]  # of zeros
+        return ["_ord", *(column.alias for column in columns), *signs, "_ts"]
 
     def _is_ordered(self) -> bool:
         rows = sum(segment.rows for segment, _ in self.era.files)
