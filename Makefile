@@ -64,6 +64,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rtdw needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python $(INSTALL) --editable '.[dev]'
+	$(BIN)/python -m compileall -q rtdw_cli # pip doesn't for an editable package, and Python may be set not to
 	@touch $@
 
 $(POSTGRES)/bin/postgres:
