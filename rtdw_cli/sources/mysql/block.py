@@ -25,7 +25,8 @@ class Block:
         """The same, big-endian."""
         if width == 0:
             return np.zeros(len(places), np.int64)
-        return (self._longs[places].byteswap().view(np.uint64) >> np.uint64(64 - 8 * width)).view(np.int64)
+        longs: Indices = self._longs[places]
+        return (longs.byteswap().view(np.uint64) >> np.uint64(64 - 8 * width)).view(np.int64)
 
     def texts(self, starts: Indices, ends: Indices) -> pa.StringArray:
         """The bytes between rising pairs of places."""

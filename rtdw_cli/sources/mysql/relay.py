@@ -135,7 +135,7 @@ class Relay:
             return
         maps = events[events.find(binlog.TABLE_MAP)]
         for number, index in zip(*np.unique(maps.table_ids(), return_index=True), strict=True):
-            self._maps[int(number)] = maps.body(index)
+            self._maps[int(number)] = maps.body(int(index))
         begins, found = events.find(*binlog.BEGINS), events.find(*binlog.OPS)
         txs = np.concatenate([[self._tx], file_rank(events.file) + events[begins].offsets()])
         times = np.concatenate([[self._time], events[begins].times()])

@@ -50,10 +50,10 @@ class Block:
         self._longs = np.ndarray(size + 1, ">i8", data, strides=1)
 
     def words(self, places: Indices) -> Indices:
-        return self._words[places].astype(np.int64)
+        return np.asarray(self._words[places], np.int64)
 
     def longs(self, places: Indices) -> Indices:
-        return self._longs[places].astype(np.int64)
+        return np.asarray(self._longs[places], np.int64)
 
 
 class Messages:

@@ -40,7 +40,8 @@ class Piece(NamedTuple):
 
 def sequence_of(changes: pa.RecordBatch) -> Indices:
     """The order in which they happened."""
-    return np.lexsort((changes["_ord"].to_numpy(), changes["_seq"].to_numpy()))
+    order: Indices = np.lexsort((changes["_ord"].to_numpy(), changes["_seq"].to_numpy()))
+    return order
 
 
 def interleaved(pieces: list[Piece], source: str, line: int, unclosed: Commit | None) -> tuple[Batch, Commit]:

@@ -66,7 +66,7 @@ def codes(values: Sequence[Hashable]) -> Indices:
 
 def coded(values: Sequence[H]) -> Coded[H]:
     numbers = codes(values)
-    return Coded(numbers, [values[first] for first in np.unique(numbers, return_index=True)[1]])
+    return Coded(numbers, [values[first] for first in np.unique(numbers, return_index=True)[1].tolist()])
 
 
 def coded_together(*columns: Sequence[H]) -> Coded[tuple[H, ...]]:
