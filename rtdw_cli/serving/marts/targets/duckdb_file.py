@@ -7,7 +7,7 @@ place: readers are never in the way, and never locked out.
 import fcntl
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,12 +76,10 @@ class DuckDBFile:
         with durable.replacing(draft) as fresh, self._attached(connection, draft, ", READ_ONLY"):
             _log_of(fresh).unlink(missing_ok=True)
             connection.execute(f"ATTACH {literal(str(fresh))} AS fresh (TYPE duckdb)")
-            try:
+            with _detaching(connection, "fresh"):
                 durable.copy_access(draft, fresh)
                 fault_point("write", fresh)
                 connection.execute("COPY FROM DATABASE target TO fresh; CHECKPOINT fresh")
-            finally:
-                connection.execute("DETACH fresh")
 
     @property
     def _exists(self) -> bool:
@@ -118,16 +116,25 @@ class DuckDBFile:
             connection.execute(f"ATTACH {literal(str(path))} AS target (TYPE duckdb{options})")
         except duckdb.IOException as error:
             raise (self._locked() if "Could not set lock" in str(error) else error) from None
-        try:
+        with _detaching(connection, "target"):
             yield
-        finally:
-            connection.execute("DETACH target")
 
     def _locked(self) -> TryAgain:
         return TryAgain(
             f"another program has {self.path} open for writing, so it is left as it was.",
             "Close it there, or open it read-only, and run this again.",
         )
+
+
+@contextmanager
+def _detaching(connection: Connection, name: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        with suppress(duckdb.FatalException):  # after a failed write it refuses all, without the cause
+            connection.execute(f"DETACH {name}")
+        raise
+    connection.execute(f"DETACH {name}")
 
 
 def _write(delivery: Delivery, held: Mark | None) -> None:
