@@ -49,6 +49,20 @@ PRAGMA journal_mode = WAL;
 """
 
 
+@contextmanager
+def _disk_errors_explained(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        name = getattr(error, "sqlite_errorname", "")
+        if name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")):
+            raise Failure(
+                f"{file}: {error}; nothing that was committed is lost.",
+                "See that the disk is not full and that you may write there, then run the command again.",
+            ) from None
+        raise
+
+
 def damaged(folder: Path, what: str, remedy: str = RESTORE) -> Failure:
     return Failure(f"the warehouse {folder} is damaged: {what}.", remedy)
 
@@ -107,7 +121,8 @@ class Catalog:
     @staticmethod
     def create(path: Path) -> None:
         os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-        with closing(sqlite3.connect(path)) as db:
+        fault_point("write", path)
+        with _disk_errors_explained(path), closing(sqlite3.connect(path)) as db:
             db.executescript("PRAGMA synchronous = OFF;" + _DEFINITION)
 
     def close(self) -> None:
@@ -336,9 +351,5 @@ class Catalog:
                 raise damaged(self.folder, f"{FILE} can't be read ({error})") from None
             if name == "SQLITE_READONLY" and not self.is_writable:
                 raise read_only(self.folder) from None
-            if name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")):
-                raise Failure(
-                    f"{self.folder / FILE}: {error}; nothing that was committed is lost.",
-                    "See that the disk is not full and that you may write there, then run the command again.",
-                ) from None
-            raise
+            with _disk_errors_explained(self.folder / FILE):
+                raise
