@@ -19,6 +19,7 @@ from rtdw_cli.serving.publishing.spans import Span
 from rtdw_cli.serving.publishing.store import open_store
 from rtdw_cli.serving.publishing.table import Published
 from tests.lake import assert_level, by_datafusion, by_duckdb, manifest, replayed
+from tests.test_limits import peak_megabytes
 from tests.toolkit import eventually
 
 
@@ -163,6 +164,34 @@ def test_many_tables_are_published_together_and_an_unchanged_one_is_not_read(rtd
     log.write_bytes(entry)
     assert_level(rtdw, lake, *names)
     assert [entry["present"]["version"] for entry in manifest(lake)["tables"].values()] == [0, 1, 1, 1, 0, 0]
+
+
+@pytest.mark.thorough
+def test_random_changes_reach_large_and_small_tables(rtdw, lake):
+    chance, sizes = random.Random(1), {"large": 70_000, "small": 30, "bag": 30}
+    rtdw.load(schema(name, [] if name == "bag" else ["id"], id="integer", n="integer") for name in sizes)
+    rtdw.load(row(name, id=id_, n=0) for name, size in sizes.items() for id_ in range(size))
+    for turn in range(1, 9):
+        changes = [row("bag", "delete", id=turn, n=0), row("bag", id=turn, n=turn)] * (turn % 2)
+        for name in chance.choices(["large", "small"], k=chance.choice([1, 3, 9000])):
+            id_ = chance.randrange(sizes[name] * 11 // 10)
+            changes.append(row(name, chance.choice(["update", "delete"]), id=id_, n=turn))
+        rtdw.load(changes)
+        rtdw.run("sweep", "--publish", lake)
+        if turn % 4 == 0:
+            assert_level(rtdw, lake, *sizes)
+
+
+@pytest.mark.thorough
+def test_values_of_a_megabyte_are_published_and_marted_in_bounded_memory(rtdw, lake):
+    with (rtdw.folder / "t.ndjson").open("w") as file:
+        file.writelines(f'{{"id":{id_},"text":"x{os.urandom(500_000).hex()}"}}\n' for id_ in range(900))
+    rtdw.shell("rtdw-load t.ndjson --key id && rm t.ndjson && rtdw-sweep")
+    assert peak_megabytes(rtdw, f"rtdw-sweep --publish '{lake}'") < 800
+    assert peak_megabytes(rtdw, "rtdw-mart add m 'select *, id + 1 as next from t' --to copy") < 800
+    for folder in (lake / "t", lake / "history/t", rtdw.folder / "copy/m"):
+        totals = f"select count(*), sum(id), sum(strlen(text)) from '{folder}/*.parquet'"
+        assert rtdw.rows(totals) == [(900, sum(range(900)), 900 * 1_000_001)]
 
 
 def test_small_files_stay_few_and_rewrites_cheap():

@@ -11,17 +11,17 @@ from typing import TypeVar
 
 from rtdw_cli.durable import batches
 from rtdw_cli.progress import Report
+from rtdw_cli.serving.huge_rows import NO_READING_AHEAD, beware_of_huge_rows
 from rtdw_cli.serving.publishing.rows import Rows
 from rtdw_cli.serving.publishing.store import Store
 from rtdw_cli.serving.publishing.updating import Update
 from rtdw_cli.sql.connection import Connection, connect
 from rtdw_cli.warehouse.era import Era
+from rtdw_cli.warehouse.records import Segment
 from rtdw_cli.warehouse.snapshot import Snapshot
 
 _THREADS = 2
 _MEMORY = "750MB"  # for each
-# Reading ahead would only hold more rows.
-_LEAN = "SET async_threads = 0; SET disable_parquet_prefetching = true"
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -48,7 +48,8 @@ def run_updates(
 
     for names in batches(by_table, lambda name: sum(each.size for each in snapshot.segments[name])):
         batch = [update for name in names for update in by_table[name]]
-        with TemporaryDirectory(dir=scratch) as drafts, _Crew(Path(drafts)) as crew:
+        segments = [segment for name in names for segment in snapshot.segments[name]]
+        with TemporaryDirectory(dir=scratch) as drafts, _Crew(Path(drafts), segments) as crew:
             eras = dict(zip(names, crew.map(eras_of, names), strict=True))
             store.sync(chain(*crew.map(write, batch)))
             store.sync(chain(*crew.map(lambda _, update: update.commit(), batch)))
@@ -57,13 +58,13 @@ def run_updates(
 class _Crew(ExitStack):
     """Threads, and as many connections, which they open side by side."""
 
-    def __init__(self, spill: Path) -> None:
+    def __init__(self, spill: Path, segments: Sequence[Segment]) -> None:
         super().__init__()
         self._open = self.enter_context(ExitStack())  # until the threads have ended
         self._threads = self.enter_context(ThreadPoolExecutor(_THREADS))
         self._free: SimpleQueue[Future[Connection]] = SimpleQueue()
         for number in range(_THREADS):
-            self._free.put(self._threads.submit(self._connect, spill / f"spill-{number}"))
+            self._free.put(self._threads.submit(self._connect, spill / f"spill-{number}", segments))
 
     def map(self, work: Callable[[Connection, _Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
         def with_connection(item: _Item) -> _Result:
@@ -75,5 +76,7 @@ class _Crew(ExitStack):
 
         return self._threads.map(with_connection, items)
 
-    def _connect(self, spill: Path) -> Connection:
-        return self._open.enter_context(connect(spill, _MEMORY)).execute(_LEAN)
+    def _connect(self, spill: Path, segments: Sequence[Segment]) -> Connection:
+        connection = self._open.enter_context(connect(spill, _MEMORY)).execute(NO_READING_AHEAD)
+        beware_of_huge_rows(connection, segments)
+        return connection
