@@ -74,7 +74,8 @@ def test_each_subscription_gets_what_a_model_says(rtdw, monkeypatch):
     monkeypatch.setattr(gathering, "_BYTES", 0)
     monkeypatch.setattr(routing, "_SORTED_BYTES", 0)
     monkeypatch.setattr(backlog, "_MOST_BYTES", 4000)
-    monkeypatch.setattr("rtdw_cli.warehouse.following.lanes._CHUNK_ROWS", 100)
+    monkeypatch.setattr("rtdw_cli.warehouse.following.lanes._LEAST_WIDTH", 30_000)
+    monkeypatch.setattr("rtdw_cli.warehouse.following.traffic._FEW_LANES", 100)
     monkeypatch.setattr("rtdw_cli.serving.dispatch.running._MEMORY_BYTES", 40_000)
     assert run_here(rtdw).delivered > 1000
     assert run_here(rtdw).delivered == 0

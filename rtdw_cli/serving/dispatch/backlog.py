@@ -170,7 +170,8 @@ class Backlog:
 
 def with_keys(lines: pa.Array, keys: Piece) -> pa.Array:
     """A file has no headers, so each line carries its idempotency key."""
-    if pc.any(pc.match_substring(lines, '"_delivery":')).as_py():  # rows that an earlier dispatch wrote
+    suspects = lines.filter(pc.match_substring_regex(lines, '_delivery":'))  # far quicker than from a quote
+    if pc.any(pc.match_substring(suspects, '"_delivery":')).as_py():  # rows that an earlier dispatch wrote
         lines = pa.array(map(_making_way, lines.to_pylist()), pa.string())
     unclosed = pc.binary_slice(lines.view(pa.binary()), 0, -len("}\n")).view(pa.string())
     return concatenate([unclosed, ',"_delivery":"', keys, '"}\n'])

@@ -19,7 +19,9 @@ def gathered(events: Iterable[Change]) -> Iterator[Batch]:
     for event in events:
         if isinstance(event, Batch):
             waiting.append(event)
-            size += sum(rows.values.nbytes + _BYTES_A_LINE * len(rows) for rows in event.rows)
+            size += _BYTES_A_LINE * sum(map(len, event.rows))
+            if size <= _BYTES:  # asking takes long
+                size += sum(rows.values.nbytes for rows in event.rows)
             if size > _BYTES:
                 yield _merged(waiting)
                 waiting, size = [], 0

@@ -16,6 +16,8 @@ _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 def as_seen(rows: Rows, places: Indices, ops: Indices) -> Rows:
     """The changes at `places`. An update that is seen as an insert or a delete is only one of its halves."""
     assert rows.tx is not None and rows.ts is not None
+    if rows.before is None and np.array_equal(places, np.arange(len(rows))):
+        return replace(rows, ops=ops)
     values, before = rows.values.take(places), None
     if rows.before is not None:
         before = rows.before.take(pa.array(places, mask=ops != UPDATE))

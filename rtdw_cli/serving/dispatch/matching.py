@@ -67,10 +67,16 @@ class Matcher:
     """For one table of one shape. `conditions` are by the subscriptions' numbers."""
 
     def __init__(
-        self, connection: Connection, name: str, label: str, shape: Shape, conditions: Mapping[int, str]
+        self,
+        connection: Connection,
+        name: str,
+        label: str,
+        shape: Shape,
+        conditions: Mapping[int, str | None],
     ) -> None:
         self._connection = connection
-        self._queries = {str(member): _select(label, sql) for member, sql in conditions.items()}
+        self._queries = {str(member): _select(label, sql) for member, sql in conditions.items() if sql}
+        self._takers = np.array([member for member, sql in conditions.items() if not sql], np.int64)  # of all
         fields = ["_image", "_op", "_seq", "_seq AS _tx", "_ts", f"{literal(name)} AS _table"]
         for place, (column, type_) in enumerate(
             zip(distinct_names(shape.columns, _OWN_NAMES), shape.types.values(), strict=True)
@@ -82,6 +88,12 @@ class Matcher:
 
     def match(self, rows: Rows, active: Mask) -> tuple[Hits, dict[int, Misfit]]:
         """The hits of the active subscriptions, and those whose conditions can't be evaluated."""
+        takers = self._takers[active[self._takers]]
+        if len(takers) * len(rows) > max(_MOST_HITS, len(takers)):
+            raise TooMany
+        if not any(active[group.members].any() for group in self._groups):
+            places = np.tile(np.arange(len(rows)), len(takers))
+            return Hits(np.repeat(takers, len(rows)), places, rows.ops[places]), {}
         has_old = rows.ops == UPDATE
         has_old &= False if rows.before is None else mask(rows.before.is_valid())
         origins = np.concatenate([np.arange(len(rows)), np.flatnonzero(has_old)])
@@ -90,6 +102,8 @@ class Matcher:
             members, images, misfits = self._evaluate(active)
         finally:
             self._connection.unregister("_images")
+        members = np.append(members, np.repeat(takers, len(origins)))
+        images = np.append(images, np.tile(np.arange(len(origins)), len(takers)))
         # One number for each hit, so that a sort brings the halves of an update together, the new one first.
         size = max(len(rows), 1)
         codes = np.sort((members * size + origins[images]) * 2 + (images >= len(rows)))

@@ -26,7 +26,7 @@ from rtdw_cli.serving.dispatch.waitlist import Waitlist
 from rtdw_cli.sql.connection import connect
 from rtdw_cli.stream.arrays import INSTANT, Indices, arrow_type, groups
 from rtdw_cli.stream.events import DELETE, OPS, Batch, Rows
-from rtdw_cli.stream.writer import row_lines
+from rtdw_cli.stream.writer import lines_of_each
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.following.budget import MEMORY
 from rtdw_cli.warehouse.following.feed import Feed
@@ -37,16 +37,28 @@ _SORTED_BYTES = 16 << 20
 _SORTED_SECONDS = 0.25
 _SECONDS_EACH = 0.002
 _BYTES_A_HIT = 40
+_SPELLED_TOGETHER = 32  # tables, which is quicker than one by one
+_PARCEL_BYTES = 4 << 20  # a courier makes several copies of each
 
 
 class _Found(NamedTuple):
-    """Hits, each with the place of its line among `texts`."""
+    """Hits, each with the place of its line among `texts`, which may still be to spell."""
 
     members: Indices
     order: Indices
     seqs: Indices
     places: Indices
-    texts: pa.Array
+    texts: pa.Array | Rows
+
+    @property
+    def size(self) -> int:
+        assert not isinstance(self.texts, Rows)
+        return int(self.texts.get_total_buffer_size()) + _BYTES_A_HIT * len(self.members)
+
+
+def _spelled(found: list[_Found]) -> list[_Found]:
+    lines = iter(lines_of_each([each.texts for each in found if isinstance(each.texts, Rows)]))
+    return [each._replace(texts=next(lines)) if isinstance(each.texts, Rows) else each for each in found]
 
 
 class Router:
@@ -142,9 +154,7 @@ class Router:
     def _matcher(self, rows: Rows) -> Matcher:
         name, key = rows.table, (rows.table, tuple(rows.shape.types.items()))
         if key not in self._matchers:
-            wheres = {
-                each: self._subscriptions[each].where or "true" for each in self._members[name].tolist()
-            }
+            wheres = {each: self._subscriptions[each].where for each in self._members[name].tolist()}
             self._matchers[key] = Matcher(
                 self._connection, name, self._tables[name].label, rows.shape, wheres
             )
@@ -171,7 +181,7 @@ class Router:
         reached, since = after, time.monotonic()
         for batch in itertools.chain.from_iterable(map(self._routed, batches)):
             reached = int(batch.commits[-1].position) if batch.commits else reached
-            size = sum(each.texts.nbytes + _BYTES_A_HIT * len(each.members) for each in self._found)
+            size = sum(each.size for each in self._found)
             if size > _SORTED_BYTES or time.monotonic() - since > _SORTED_SECONDS + _SECONDS_EACH * len(
                 self._couriers
             ):
@@ -182,12 +192,14 @@ class Router:
 
     def _routed(self, batch: Batch) -> Iterator[Batch]:
         """Route a batch, in parts if it has too many hits for memory. Each is given back when it is done."""
-        earlier = len(self._found)
+        earlier = spelled = len(self._found)
         try:
             for rows in batch.rows:
                 changes, truncates = journal.unpacked(rows)
                 for part in self._between(netted(self._warehouse.catalog, changes), truncates):
                     self._route(part)
+                if len(self._found) - spelled >= _SPELLED_TOGETHER or rows is batch.rows[-1]:
+                    self._found[spelled:], spelled = _spelled(self._found[spelled:]), len(self._found)
         except TooMany:
             del self._found[earlier:]
         else:
@@ -235,7 +247,7 @@ class Router:
                 columns = (*columns, *rows.shape.key) if rows.shape.key else ()
             seen = with_columns(as_seen(rows, *np.divmod(distinct, len(OPS))), columns)
             seqs = rows.tx.to_numpy()[places]
-            self._found.append(_Found(members, rows.lines[places], seqs, among, row_lines(seen)))
+            self._found.append(_Found(members, rows.lines[places], seqs, among, seen))
 
     def _stop(self, member: int, rows: Rows, reason: str) -> None:
         self._active[member] = False
@@ -261,11 +273,13 @@ class Router:
                 pa.concat_arrays([each.texts for each in found]),
                 np.argsort(order, kind="stable"),
             )
-            marks = self._marks(seqs)
+            marks, parcel = self._marks(seqs), _PARCEL_BYTES * len(texts) // texts.nbytes + 1
+            found.clear()
             for member, chosen in groups(members[by_line]).items():
                 queue, own = self._couriers[member].queue, by_line[chosen]
                 if self._active[member] and isinstance(queue, Backlog):
-                    queue.add(seqs[own], marks.take(own), texts.take(places[own]))
+                    for part in np.array_split(own, len(own) // parcel or 1):
+                        queue.add(seqs[part], marks.take(part), texts.take(places[part]))
         for member in np.flatnonzero(self._active).tolist():
             courier = self._couriers[member]
             is_further = reached > after and reached >= courier.queue.end.seq - 1
