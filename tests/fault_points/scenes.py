@@ -38,6 +38,9 @@ def write_inputs(folder):
     (folder / "subscriptions.toml").write_text(
         '[all]\nfrom = "start"\nfile = "sent.ndjson"\nbackoff = "10ms"\n'
     )
+    (folder / "events.toml").write_text(
+        '[visited]\ntable = "visits"\non = "insert"\ncontext = "select count(*) as visits from visits"\n'
+    )
     (folder / "kafka.toml").write_text('[all]\nkafka = { env = "TOPIC" }\nbackoff = "10ms"\n')
     (folder / "refused.toml").write_text(
         '[all]\nfrom = "start"\nwhere = "id = 7"\nattempts = 1\n'
@@ -177,6 +180,12 @@ def _to_kafka(publish):
     )
 
 
+def _changed_table(name, rows, hashes):
+    """Each of its rows is loaded and then updated."""
+    select = f"select range as id, repeat(sha256((range + $n)::text), {hashes}) as note from range({rows})"
+    return f'for n in 1 2; do rtdw-query "{select}" | rtdw-load --table {name} --key id; done'
+
+
 _VISITS = (
     "select timestamp '2020-01-01' + range * interval 1 hour as at, 'ABC'[part + 1] as city,"
     " 100 + range * 7 % 5 + (range between 60 + 9 * part and 65 + 9 * part)::int * 80 as seconds"
@@ -195,6 +204,7 @@ _COPIED = f"rtdw-mart add copied 'from orders' --latest --partition city {_TARGE
 _REFUSED = "rtdw-dispatch refused.toml"
 _CHANGE_ONE = """echo '{{"id": 3, "city": "A", "total": '{}'}}' | rtdw-load --table orders"""
 _LARGE = "select range as id, 1 as total, repeat('x', 3000000) as note from range(4)"
+_EVENTS = _CAPTURE.format(" --template events.toml")
 _DISPATCHED = SCENES["dispatch"]
 
 # The default run leaves these out.
@@ -245,13 +255,21 @@ FURTHER_SCENES = {
     "dispatch-stdin": _DISPATCHED._replace(
         line=f"{_RELAY.format('subscriptions.spool')} | {_DISPATCHED.line} --stdin"
     ),
-    "dead-letters": Scene("true", f"{_REFUSED} || {_REFUSED}"),
+    "dead-letters": Scene("true", f"{_REFUSED}; exit $(($? == 65 ? 0 : $?))"),
     "dead-letters-replayed": Scene(
         f"{{ {_REFUSED}; touch mended; }}",
         f"{_REFUSED} --replay",
         delivered=_received("sent.ndjson", json.dumps),
     ),
     "dispatch-spilled": _DISPATCHED._replace(before=f'rtdw-query "{_LARGE}" | rtdw-load --table orders'),
+    "tail-spilled": Scene(
+        " && ".join(
+            _changed_table(*each) for each in (("few", 9, 1), ("many", 60_000, 5), ("long", 300, 900))
+        ),
+        "rtdw-tail | rtdw-order - | sed -n /_table/p | wc -l > count",
+        delivered=lambda folder: (folder / "count").read_text(),
+    ),
+    "events": Scene(f"{_EVENTS} && sqlite3 shop.db \"insert into visits values ('home')\"", _EVENTS),
     "fold": Scene(f"for n in $(seq 15); do {_CHANGE_ONE.format('$n')}; done", _CHANGE_ONE.format(0)),
     "delete-unkeyed": _one_off(
         """echo '{"n": 1}' | rtdw-load --table bag""",
@@ -275,7 +293,9 @@ FURTHER_SCENES = {
         f"rtdw-cache add sales {_OF_A_CITY} --replace && rtdw-cache get sales city=A",
         delivered=_cached,
     ),
-    "freeze": _one_off(_CHANGE, "rtdw-sweep --freeze january"),
+    "freeze": _one_off(_CHANGE, "rtdw-sweep --freeze january")._replace(
+        delivered=lambda folder: [entry for entry in _defined(folder) if "january" in entry]
+    ),
     "unfreeze": _one_off("rtdw-sweep --freeze january", "rtdw-admin unfreeze january"),
     "drop-table": _one_off("true", "rtdw-admin drop-table orders"),
     "rename-table": _one_off("true", "rtdw-admin rename-table orders sales"),
