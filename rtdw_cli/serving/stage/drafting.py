@@ -123,7 +123,6 @@ def _write_files(
 
             def write_ready(ready: Ready) -> None:
                 with writers.cursor() as writer:
-                    writer.execute("PRAGMA disable_optimizer")  # it would take longer than the rows do
                     written[ready.name] = write_file(files[ready.name], ready.extract(writer), writer)
 
             afters = {name: file.after for name, file in files.items()}
