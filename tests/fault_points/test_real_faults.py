@@ -17,15 +17,8 @@ _CALL = re.compile(r"^(\d+) +(\w+)\(\d+<([^>]*)>", re.MULTILINE)
 NAMES = [
     *SCENES,
     *("trend", "kafka-capture", "s3", "mart-postgres", "verify", "events", "watch-to-file", "stage-stdin"),
-    *(
-        "dispatch-stdin",
-        "dispatch-spilled",
-        "tail-spilled",
-        "erase-copies",
-        "retain",
-        "drop-column",
-        "cache-add",
-    ),
+    *("dispatch-stdin", "dispatch-spilled", "tail-spilled", "erase-copies", "retain", "drop-column"),
+    "cache-add",
 ]
 # deltalake's and librdkafka's threads wake each other by writes to no disk.
 WAKING = ("publish", "s3", "kafka-capture")
