@@ -268,7 +268,9 @@ class Router:
         if any(len(each.members) for each in found):
             starts = np.cumsum([0, *(len(each.texts) for each in found)])
             places = np.concatenate([each.places + start for each, start in zip(found, starts, strict=False)])
-            members, order, seqs = (np.concatenate([each[field] for each in found]) for field in range(3))
+            members = np.concatenate([each.members for each in found])
+            order = np.concatenate([each.order for each in found])
+            seqs = np.concatenate([each.seqs for each in found])
             texts, by_line = (
                 pa.concat_arrays([each.texts for each in found]),
                 np.argsort(order, kind="stable"),
