@@ -7,6 +7,7 @@ import pytest
 
 from tests.mysql.conftest import only_on
 from tests.mysql.server import numbers
+from tests.test_limits import peak_megabytes
 from tests.toolkit import public_file
 
 ITEMS = "CREATE TABLE items (id int PRIMARY KEY, name varchar(50))"
@@ -39,8 +40,8 @@ def test_snapshot_then_changes(pipeline, db, rtdw):
 
 def test_long_events_of_unlike_tables_in_one_block(pipeline, db):
     kinds = {"int": "n", "text": "repeat('x', n % 5)", "varchar(9)": "nullif(n % 3, 0)", "bigint": "NULL"}
-    pairs = list(kinds.items()) * 4
-    tables = {f"t{width}": pairs[width % 4 :][:width] for width in (1, 2, 7, 8, 9, 13)}
+    pairs = list(kinds.items()) * 11
+    tables = {f"t{width}": pairs[width % 4 :][:width] for width in (1, 2, 7, 8, 9, 13, 40)}
     for name, columns in tables.items():
         fields = "".join(f", c{place} {kind}" for place, (kind, _) in enumerate(columns))
         db.execute(f"CREATE TABLE {name} (id int PRIMARY KEY{fields})")
@@ -52,6 +53,17 @@ def test_long_events_of_unlike_tables_in_one_block(pipeline, db):
         )
     assert not pipeline.sync().truncated
     pipeline.assert_equal(*tables)
+
+
+@pytest.mark.thorough
+@only_on("mariadb")
+def test_a_wide_table_adds_no_memory_to_the_rows_of_a_busy_narrow_one(pipeline, db, rtdw):
+    db.execute(ITEMS, f"CREATE TABLE wide (id int PRIMARY KEY{''.join(f', c{n} int' for n in range(900))})")
+    pipeline.sync()
+    inserts = (f"INSERT INTO {'items' if n % 10_000 else 'wide'} (id) VALUES ({n})" for n in range(60_000))
+    db.execute("BEGIN", *inserts, "COMMIT")
+    assert peak_megabytes(rtdw, f"rtdw-capture {db.url} | rtdw-load") < 350
+    pipeline.assert_equal("items", "wide")
 
 
 @pytest.mark.thorough

@@ -1,5 +1,6 @@
 """Finding where each row of a block's events begins."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -12,17 +13,23 @@ from rtdw_cli.sources.mysql.images import OPS, Field, Images, Unreadable, bits, 
 from rtdw_cli.stream.arrays import Indices, groups
 from rtdw_cli.stream.events import UPDATE
 
+_NARROW = 31  # columns
+_Tables = dict[int, tuple[Events, list[Field], Indices]]  # each with the first row of each event
+
 
 def images_of_each(tables: list[tuple[bytes, Events]]) -> list[Images | None]:
     """For each table map, with its events of one block. None if they can't be read."""
-    readable: dict[int, tuple[Events, list[Field], Indices]] = {}
+    # A row costs as much as the widest that is measured with it, so only tables of like width go together.
+    alike: dict[int, _Tables] = defaultdict(dict)
     for place, (table_map, events) in enumerate(tables):
         with suppress(Unreadable):
             fields = mapped_fields(table_map)
-            readable[place] = events, fields, _first_rows(events, len(fields))
+            firsts = _first_rows(events, len(fields))
+            alike[max(len(fields), _NARROW).bit_length()][place] = events, fields, firsts
     images: list[Images | None] = [None] * len(tables)
-    for place, starts in _row_starts(readable).items() if readable else ():
-        images[place] = Images(*readable[place][:2], starts)
+    for readable in alike.values():
+        for place, starts in _row_starts(readable).items():
+            images[place] = Images(*readable[place][:2], starts)
     return images
 
 
@@ -41,7 +48,7 @@ def _first_rows(events: Events, width: int) -> Indices:
     return first
 
 
-def _row_starts(tables: dict[int, tuple[Events, list[Field], Indices]]) -> dict[int, Indices]:
+def _row_starts(tables: _Tables) -> dict[int, Indices]:
     """Of the tables whose rows fit their events.
 
     A row begins where the one before it ends, so it takes a step for each row of the longest event.
