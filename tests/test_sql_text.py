@@ -45,7 +45,13 @@ def test_every_command_finds_the_same_names_in_a_file(read, tmp_path):
         connection.execute("create table t as select 1")
         found = {name: connection.execute(sql).fetchall() for name, sql in read(file).items()}
     assert found == {"a": [("é;\n-- name: text", ";")], "b": [(2,)], "c": [(3,)]}
-    for text, words in (("-- name: a\n-- name: b\nfrom t", "f:1: a has no SQL"), ("\n-- name:", "f:2: this")):
+    mistakes = {
+        "-- name: a\n-- name: b\nfrom t": "f:1: a has no SQL",
+        "\n-- name:": "f:2: this line names nothing",
+        "-- name: a\nfrom t /* why\nwhere x": "f:2: this comment never ends",
+        "-- name: a\nfrom t;\n/* in/*.csv */\n-- name: b\nfrom u /* so */": "f:3: this comment never ends",
+    }
+    for text, words in mistakes.items():
         file.write_text(text)
         with pytest.raises(UsageError, match=words):
             read(file)

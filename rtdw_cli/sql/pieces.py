@@ -10,6 +10,7 @@ import duckdb
 from rtdw_cli.errors import UsageError
 
 _NAME = re.compile(r"--\s*name\s*:(.*)", re.IGNORECASE | re.DOTALL)
+_COMMENT_MARK = re.compile(r"/\*|\*/")
 
 
 class Token(NamedTuple):
@@ -17,6 +18,11 @@ class Token(NamedTuple):
     line: int
     is_comment: bool
     begins_line: bool
+
+    @property
+    def is_unclosed(self) -> bool:
+        marks = _COMMENT_MARK.findall(self.text) if self.text.startswith("/*") else []
+        return marks.count("/*") > marks.count("*/")
 
 
 class Piece(NamedTuple):
@@ -41,6 +47,8 @@ def split(text: str, origin: str, at_semicolons: bool = True) -> Iterator[Piece]
     """A name has its line to itself, or follows a semicolon. A piece with no name may have no code either."""
     piece, previous = Piece(None, 1, []), ""
     for token in _tokens(text):
+        if token.is_unclosed:  # it would hide all that follows
+            raise UsageError(f"{origin}:{token.line}: this comment never ends.", "Close each /* with */")
         named = _NAME.match(token.text) if token.begins_line or previous.startswith(";") else None
         if named or (at_semicolons and token.text.startswith(";")):
             yield _checked(piece, origin)
