@@ -123,3 +123,15 @@ def test_each_of_many_truncates_in_one_commit_ends_the_rows_before_it(rtdw, key)
         (3, "f3", True),
         (0, "stored", False),
     ]
+
+
+@pytest.mark.parametrize("before", [0, 1])
+def test_only_the_net_of_a_truncate_is_kept_however_many_its_commit_has_before_it(rtdw, before):
+    rtdw.load([{"id": 0, "fill": "stored"}], "--table", "t", "--key", "id")
+    rows = [{"id": 1, "fill": "draft"}, {"id": 1, "fill": "final"}]
+    (rtdw.folder / "t.ndjson").write_text(ndjson([{"_op": "truncate"}] * (before + 1) + rows))
+    rtdw.run("load", "t.ndjson")
+    assert rtdw.rows("select fill, _end_seq is null from history.t order by id") == [
+        ("stored", False),
+        ("final", True),
+    ]

@@ -265,7 +265,8 @@ class _Draft:
             self._evolve(part.shape, replaced=True)
             contents += self._settle(part, partial(self._as_files, contents))
         earlier, self._since_truncate = self._since_truncate, list(contents)
-        if had_rows and earlier != []:
+        changes_nothing = earlier == [] and not contents
+        if had_rows and not changes_nothing:
             from rtdw_cli.warehouse.loading import settling
 
             era = self._era(self._files if earlier is None else self._as_files(earlier), old_era)
