@@ -54,8 +54,12 @@ def write_segment(
     [(deleted, first_seq, last_seq, ends)] = era.connection.execute(
         f"SELECT {deletes}, min(_seq), max({last}), {bounds} FROM {scan}"
     ).fetchall()
-    kept = log_bounds((int(ends[0][0]), int(ends[1][0])), count) if only_adds else ends and json.dumps(ends)
-    segment = segment._replace(deletes=deleted, first_seq=first_seq, last_seq=last_seq, bounds=kept)
+    segment = segment._replace(deletes=deleted, first_seq=first_seq, last_seq=last_seq)
+    if only_adds:
+        [low], [high] = ends
+        segment = segment._replace(bounds=log_bounds((int(low), int(high)), count))
+    elif ends:
+        segment = segment._replace(bounds=json.dumps(ends))
     return Written(segment, path)
 
 

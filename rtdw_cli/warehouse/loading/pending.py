@@ -36,7 +36,6 @@ class Part:
         self.rows = self.deletes = self.buffered_bytes = 0
         self.first_seq = self.last_seq = 0
         self.span: Span | None = None  # of the rows that have left the buffer, while their keys only rise
-        self._taken = False
         self.is_finished = False
         self._buffer: list[pa.Table] = []
         self.path: Path | None = None
@@ -114,10 +113,11 @@ class Part:
 
     def _take_buffer(self) -> pa.Table:
         rows, self._buffer, self.buffered_bytes = pa.concat_tables(self._buffer), [], 0
-        span = rising_span(rows, self._key) if self.span or not self._taken else None
-        if span and self.span:
-            span = (self.span[0], span[1]) if self.span[1] < span[0] else None
-        self.span, self._taken = span, True
+        if len(rows) == self.rows:  # the first to leave
+            self.span = rising_span(rows, self._key)
+        elif self.span:
+            more = rising_span(rows, self._key)
+            self.span = (self.span[0], more[1]) if more and self.span[1] < more[0] else None
         return rows
 
 
@@ -221,9 +221,8 @@ class Pending:
         )
         self._buffered_bytes += part.buffered_bytes
         self._buffering.add(part)
-        if self._buffered_bytes > (
-            room := min(_MEMORY_BYTES + len(self._buffering) * _BYTES_A_PART, _MOST_BYTES)
-        ):
+        room = min(_MEMORY_BYTES + len(self._buffering) * _BYTES_A_PART, _MOST_BYTES)
+        if self._buffered_bytes > room:
             self._spill(room // 2)
 
     @property
