@@ -75,7 +75,7 @@ def _journal_shape(shape: Shape) -> Shape:
 
 
 def _entries(rows: Rows) -> Rows:
-    if rows.unchanged is not None and len(rows.unchanged.values):
+    if rows.unchanged is not None and len(rows.unchanged.flatten()):
         raise BadData(
             f"an update of {rows.table} leaves out a column as _unchanged, and its value is unknown.",
             "Load the stream into a warehouse, and dispatch from that.",
