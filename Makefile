@@ -39,7 +39,7 @@ test-postgres: install $(POSTGRES)/bin/postgres ## Run the tests that use Postgr
 
 soak: install ## Kill the whole chain 1,000 times, then trip every fault point; ARGS='--seed 7 --kills 200'
 	$(BIN)/python -m tests.soak $(ARGS)
-	RTDW_TEST_FAULTS=all $(BIN)/python -m pytest -ra tests/fault_points
+	RTDW_TEST_FAULTS=all $(BIN)/python -m pytest -ra --numprocesses auto --dist worksteal tests/fault_points
 
 lint: install ## Check style, types, layers and that the man pages are fresh
 	$(BIN)/ruff check

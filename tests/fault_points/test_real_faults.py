@@ -37,6 +37,20 @@ def injections(trial, log):
     return ["fsync:error=EIO", *dict.fromkeys(firsts.values())]
 
 
+def has_lost_a_flush(trace):
+    """SQLite may let a checkpoint fail, and the flush of a folder. A commit's flush has new writes to save."""
+    is_written = {}
+    for line in trace.splitlines():
+        found = _CALL.match(line)
+        thread, call, file = found.groups() if found else ("", "", "")
+        if "INJECTED" in line and (
+            call == "fsync" or (call == "fdatasync" and is_written.get((thread, file)))
+        ):
+            return True
+        is_written[thread, file] = call == "pwrite64" and file.endswith("-wal")
+    return False
+
+
 @pytest.mark.skipif(not IS_THOROUGH, reason="slow: make soak runs it")
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("name", NAMES)
@@ -50,9 +64,8 @@ def test_a_real_fault_loses_nothing(name, trial, tmp_path, subtests):
         if call == "write" and name in WAKING:
             continue
         with subtests.test(injection):
-            result = trial.run(under=f"{STRACE} -o {log} -e {call} -e inject={injection}")
-            # SQLite lets a failed checkpoint pass, since it keeps the log, and a failed flush of a folder.
-            if re.search(r"\b(fsync\(|fdatasync\(.*wal>).*INJECTED", log.read_text()):
+            result = trial.run(under=f"{STRACE} -o {log} -e {call},pwrite64 -e inject={injection}")
+            if has_lost_a_flush(log.read_text()):
                 assert result.returncode, "a failed flush was taken for success"
             is_silenced = re.search(r"write\(2[,<].*INJECTED", log.read_text())
             is_explained = re.search("Input/output error|I/O error|fsync failed", result.stderr)
