@@ -23,12 +23,16 @@ from rtdw_cli.warehouse.era import Era
 from rtdw_cli.warehouse.folder import Warehouse
 from rtdw_cli.warehouse.following.budget import MEMORY, Budget, has_large_rows, row_bytes
 from rtdw_cli.warehouse.following.changes import ChangeLog
+from rtdw_cli.warehouse.following.lanes import saved_in_slices
+from rtdw_cli.warehouse.following.turns import Chunks
 from rtdw_cli.warehouse.records import Frozen, StoredColumn, Table
 from rtdw_cli.warehouse.snapshot import Snapshot
 from rtdw_cli.warehouse.views import TableViews
 
 _STAMPS = ("_op", "_seq", "_ts")
 _CHUNK_BYTES = 4 << 20
+# Each step of a query holds 2,048 values of every column. With so many, join and sort can't share one.
+_MANY_COLUMNS = 100
 
 
 class Extract(NamedTuple):
@@ -109,28 +113,36 @@ class Extractor:
         if key := _steady_key(views.table):
             if not net.has_ends(views.eras[0], after, self.upto):  # so nothing need be joined, or sorted
                 return self._every_change(snapshot, views.table.name, columns, after)
-            rows = net.by_key(views.eras[0], columns, after, self.upto)
-            order = ["_ord", *(column.alias for column in key)]
-        else:
-            log = ChangeLog(self.connection, snapshot, views.table.name, may_have_gaps=True)
-            rows = net.by_row(log, columns, after, self.upto)
-            order = ["_op", "_ord", *_order_by({column.alias: column for column in columns})]
+            return self._net_by_key(views.eras[0], columns, ["_ord", *(each.alias for each in key)], after)
+        log = ChangeLog(self.connection, snapshot, views.table.name, may_have_gaps=True)
+        rows = net.by_row(log, columns, after, self.upto)
+        order = ["_op", "_ord", *_order_by({column.alias: column for column in columns})]
         return self._sorted(rows, change_headings(columns), order, views.eras)
+
+    def _net_by_key(self, era: Era, columns: list[StoredColumn], order: list[str], after: int) -> Extract:
+        by_key = partial(net.by_key, columns=columns, after=after, upto=self.upto)
+        width, headings = row_bytes(era), change_headings(columns)
+        size = width * sum(segment.rows for segment, _ in era.files if segment.last_seq > after)
+        if len(columns) < _MANY_COLUMNS or size < _CHUNK_BYTES or has_large_rows(era, width):
+            return self._sorted(net.with_types(by_key(era), columns), headings, order, [era])
+        _, budget = self.log_reader
+        rows = net.with_types(saved_in_slices(era, by_key, size, budget, width), columns)
+        chunks = partial(net.sorted_in_parts, budget, rows, order, width)
+        return Extract(rows, headings, stream=partial(self._handed_over, chunks, rows))
 
     def _sorted(self, rows: str, headings: list[str], order: list[str], eras: list[Era]) -> Extract:
         extract, width = Extract(rows, headings, ", ".join(order)), max(map(row_bytes, eras), default=0)
         if not eras or not has_large_rows(eras[-1], width):
             return extract
+        chunks = partial(self.log_reader[1].read_large, "*", rows, order, _CHUNK_BYTES // width + 1)
+        return extract._replace(stream=partial(self._handed_over, chunks, rows))
 
-        @contextmanager
-        def on_disk() -> Iterator[str]:
-            reader, budget = self.log_reader
-            reader.execute("SET arrow_lossless_conversion = true")
-            chunks = budget.read_large("*", rows, order, _CHUNK_BYTES // width + 1)
-            with handed_over(chunks, self.connection) as ordered:
-                yield ordered or f"(FROM {rows} WHERE false)"
-
-        return extract._replace(stream=on_disk)
+    @contextmanager
+    def _handed_over(self, chunks: Callable[[], Chunks], rows: str) -> Iterator[str]:
+        """The `rows`, as the log's reader puts them in order."""
+        self.log_reader[0].execute("SET arrow_lossless_conversion = true")
+        with handed_over(chunks(), self.connection) as ordered:
+            yield ordered or f"(FROM {rows} WHERE false)"
 
     def _result(self, select: str, seq: int) -> str:
         """A query's rows, kept so that they and their control totals come from one run of it."""

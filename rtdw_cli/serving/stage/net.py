@@ -1,11 +1,17 @@
 """The net changes of a range of `_seq`, as relations of `_op`, `_seq`, `_ts`, the columns and `_ord`."""
 
+from itertools import pairwise
+
 from rtdw_cli.sql.connection import run_with_room
 from rtdw_cli.stream import types
 from rtdw_cli.warehouse.era import Era
+from rtdw_cli.warehouse.following.budget import Budget
 from rtdw_cli.warehouse.following.changes import ChangeLog
+from rtdw_cli.warehouse.following.turns import Chunks
 from rtdw_cli.warehouse.records import StoredColumn
 from rtdw_cli.warehouse.views import typed
+
+_PART_BYTES, _CHUNKS_A_PART = 32 << 20, 8
 
 
 def has_ends(era: Era, after: int, upto: int) -> bool:
@@ -17,14 +23,17 @@ def has_ends(era: Era, after: int, upto: int) -> bool:
 
 
 def by_key(era: Era, columns: list[StoredColumn], after: int, upto: int) -> str:
-    """A row for each key that the range leaves otherwise than it found it, stamped by its last change."""
-    values = "".join(f", {typed(column)} AS {column.alias}" for column in columns)
+    """A row for each key that the range leaves otherwise than it found it, stamped by its last change.
+
+    The values are as they are stored; see `with_types`.
+    """
+    values = "".join(f", {column.alias}" for column in columns)
     new, old = (
         [value for column in columns for value in _compared(column, typed(column, f"{row}.{column.alias}"))]
         for row in ("new", "old")
     )
     differs = " OR ".join(f"{one} IS DISTINCT FROM {other}" for one, other in zip(new, old, strict=True))
-    new_values = "".join(f", {typed(column, f'new.{column.alias}')} AS {column.alias}" for column in columns)
+    new_values = "".join(f", new.{column.alias}" for column in columns)
     return f"""(
         WITH ended AS MATERIALIZED (FROM {era.ended(after, upto)}),
             -- Of the keys whose last version was deleted.
@@ -41,6 +50,21 @@ def by_key(era: Era, columns: list[StoredColumn], after: int, upto: int) -> str:
         SELECT 'delete', last_deletes._end_seq, last_deletes._end_ts{values}, last_deletes._end_ord
         FROM ended JOIN last_deletes USING ({era.keys}) WHERE _seq <= {after}
     )"""
+
+
+def with_types(rows: str, columns: list[StoredColumn]) -> str:
+    values = "".join(f", {typed(column)} AS {column.alias}" for column in columns)
+    return f"(SELECT _op, _seq, _ts{values}, _ord FROM {rows})"
+
+
+def sorted_in_parts(budget: Budget, rows: str, order: list[str], width: int) -> Chunks:
+    """By an order that begins with `_ord`. DuckDB needs far more memory to spill a sort of many columns."""
+    every = _PART_BYTES // width + 1
+    starts = f"SELECT _ord FROM {rows} QUALIFY row_number() OVER (ORDER BY _ord) % {every} = 0 ORDER BY _ord"
+    cuts = [cut for chunk in budget.read(starts, every) for cut in chunk["_ord"].to_pylist()]
+    for low, high in pairwise([-1, *dict.fromkeys(cuts), 1 << 62]):
+        part = f"FROM {rows} WHERE _ord > {low} AND _ord <= {high} ORDER BY {', '.join(order)}"
+        yield from budget.read(part, every // _CHUNKS_A_PART + 1)
 
 
 def by_row(log: ChangeLog, columns: list[StoredColumn], after: int, upto: int) -> str:

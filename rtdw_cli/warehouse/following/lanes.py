@@ -198,7 +198,12 @@ def _in_slices(era: Era, after: int, relation: Callable[[Era], str], budget: Bud
     unmerged = width * sum(segment.rows for segment, _ in era.of_kind(DELTA, REALTIME, after=after))
     if unmerged < _CHUNK_BYTES or has_large_rows(era, width):  # those are few, and so are their keys
         return relation(era)
-    count = math.ceil(unmerged / _SLICE_BYTES)
+    return saved_in_slices(era, relation, unmerged, budget, width)
+
+
+def saved_in_slices(era: Era, relation: Callable[[Era], str], size: int, budget: Budget, width: int) -> str:
+    """A relation of about `size` bytes, worked out into scratch files for a share of the keys at a time."""
+    count = math.ceil(size / _SLICE_BYTES)
     folder = Path(tempfile.mkdtemp(dir=budget.scratch))
     group = math.ceil(_CHUNK_BYTES / width)
     options = f"FORMAT parquet, COMPRESSION lz4, PRESERVE_ORDER false, ROW_GROUP_SIZE {group}"
