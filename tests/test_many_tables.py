@@ -1,10 +1,12 @@
 """Small tables are pooled. Each must come out just as it does when it is read by itself."""
 
+import csv
 import random
 import uuid
 
 import pytest
 
+from tests.test_limits import load_generated, peak_megabytes
 from tests.toolkit import eventually, parse, thorough
 
 KEYS = {
@@ -116,3 +118,58 @@ def test_a_follower_goes_on_when_a_commit_has_only_a_table_that_its_condition_do
     rtdw.load([{"_table": "a", "n": 2}])
     eventually(lambda: '"_pos":"3"' in log.read_text())
     assert [line["n"] for line in parse(log.read_text()) if "_tx" in line] == [1, 2]
+
+
+def test_numbers_that_arrow_cannot_unpack_are_read_all_the_same(rtdw):
+    """A sweep stores differences, and these need 33 bits."""
+    numbers = [-(2**31), 2**31 - 1, -(2**31) + 1, 7]
+    rtdw.load([{"_op": "schema", "_table": table, "columns": {"n": "integer"}} for table in "ab"])
+    rtdw.load([{"_table": table, "n": n} for table in "ab" for n in numbers])
+    rtdw.run("sweep")
+    assert [row["n"] for row in parse(rtdw.run("tail", "--rows-only").stdout)] == numbers * 2
+    rtdw.run("stage", "out", "--mode", "full")
+    assert (rtdw.folder / "out/a.000001.csv").read_text().split() == ["n", *map(str, sorted(numbers))]
+
+
+@pytest.mark.thorough
+def test_a_damaged_file_among_small_tables_is_named(rtdw):
+    rtdw.load([{"_table": table, "n": 1} for table in "ab"])
+    rtdw.run("sweep")
+    path = min((rtdw.folder / "warehouse/static").iterdir())
+    path.write_bytes(path.read_bytes()[:-20])
+    for command in (["tail"], ["stage", "out"]):
+        assert path.name in rtdw.run(*command, status=1).stderr
+
+
+@pytest.mark.thorough
+def test_long_text_that_repeats_does_not_pass_for_a_small_table(rtdw):
+    for table in "ab":
+        load_generated(rtdw, "select range as id, repeat('x', 20000) as terms from range(20000)", table)
+    rtdw.run("sweep")
+    rtdw.load([{"_table": table, "id": -1} for table in "ab"])
+    for start in ("start", "3"):
+        assert peak_megabytes(rtdw, f"rtdw-tail --from {start} > /dev/null") < 600
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("sweeps", [False, True])
+def test_the_net_changes_of_many_columns_are_right_and_fit_in_memory(rtdw, sweeps):
+    def load(ids, salt):
+        columns = ", ".join(f"(hash(range, {n}) + {salt}) % 1000 as c{n}" for n in range(300))
+        load_generated(rtdw, f"select range as id, {columns} from range({ids})", "t", "--key id")
+
+    load("40000", 0)
+    load("59999, 19999, -1", 1)
+    load("20000, 21000", 0)  # back as they were
+    rtdw.load([{"_table": "t", "_op": "delete", "id": id_} for id_ in (5, 59_999, 30_000)])
+    if sweeps:
+        rtdw.run("sweep")
+    assert peak_megabytes(rtdw, "rtdw-stage out --mode net --from 2") < 600
+    with (rtdw.folder / "out/t.000001.csv").open() as file:
+        found = [(row["_op"], int(row["id"]), int(row["c299"])) for row in csv.DictReader(file)]
+    then, now = (dict(rtdw.rows("select id, c299::int from t", "--as-of", seq)) for seq in "14")
+    kept = [id_ for id_ in range(59_998, 20_999, -1) if id_ != 30_000]
+    assert found == [
+        *(("update" if id_ in then else "insert", id_, now[id_]) for id_ in kept),
+        *(("delete", id_, then[id_]) for id_ in (5, 30_000)),
+    ]

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rtdw_cli.sql.connection import Connection, make_room, run_with_room
-from rtdw_cli.warehouse.era import Era
+from rtdw_cli.warehouse.era import Era, File
 from rtdw_cli.warehouse.following.turns import sorted_on_disk
 from rtdw_cli.warehouse.records import REALTIME
 from rtdw_cli.warehouse.writing import rows_in
@@ -21,6 +22,7 @@ _SAMPLED_FILES = 3
 _ASCENDING = "'ASC NULLS LAST'"
 _KEY_BYTES = 256
 _LARGE_ROW_BYTES, _LONG_VALUE_BYTES = 16 << 10, 256
+_HARMLESS_BYTES = 4 << 20
 MEMORY = "128MB"
 
 
@@ -83,13 +85,40 @@ def has_large_rows(era: Era, width: int) -> bool:
 
 
 def row_bytes(era: Era) -> int:
-    """About how large a row is in memory. Long text may compress to nearly nothing, hence the footers."""
+    """About how large a row is in memory."""
     compressed = [file for file in era.files if file[0].kind != REALTIME]
-    largest = sorted(compressed, key=lambda file: file[0].size)[-_SAMPLED_FILES:]
-    footers = [pq.read_metadata(path) for _, path in largest]
-    plain = sum(
-        each.row_group(index).total_byte_size for each in footers for index in range(each.num_row_groups)
-    )
-    plain += sum(segment.size for segment, _ in era.of_kind(REALTIME))
-    rows = sum(each.num_rows for each in footers) + sum(segment.rows for segment, _ in era.of_kind(REALTIME))
-    return max(plain // max(rows, 1), (1 << 30) // rows_in(era, 1 << 30))
+    sample = [*sorted(compressed, key=lambda file: file[0].size)[-_SAMPLED_FILES:], *era.of_kind(REALTIME)]
+    rows = sum(segment.rows for segment, _ in sample)
+    return max(sum(map(unpacked_bytes, sample)) // max(rows, 1), (1 << 30) // rows_in(era, 1 << 30))
+
+
+def unpacked_bytes(file: File) -> int:
+    """About how large a file is in memory. Long text may compress to nearly nothing, hence the footer."""
+    segment, path = file
+    if segment.kind == REALTIME or not segment.rows:
+        return segment.size
+    try:
+        footer = pq.read_metadata(path)
+        plain = sum(footer.row_group(index).total_byte_size for index in range(footer.num_row_groups))
+        return int(plain + segment.rows * _repeated_bytes(path, footer))
+    except (OSError, pa.ArrowException):  # it is damaged, which a query that needs it will say
+        return segment.size
+
+
+def _repeated_bytes(path: Path, footer: pq.FileMetaData) -> float:
+    """Of a row, on average: the text in dictionaries, which a footer counts once however often it comes."""
+    group = footer.row_group(0)
+    places = [
+        place
+        for place, each in enumerate(map(group.column, range(group.num_columns)))
+        if each.physical_type == "BYTE_ARRAY"
+        and each.has_dictionary_page
+        and each.total_uncompressed_size * each.num_values > _HARMLESS_BYTES
+    ]
+    if not places:
+        return 0
+    reader = pq.ParquetReader()
+    reader.open(str(path), metadata=footer, read_dictionary=places)
+    columns = reader.read_row_group(0, places, use_threads=False).columns
+    lengths = (pc.binary_length(each.dictionary).take(each.indices) for one in columns for each in one.chunks)
+    return float(sum(pc.sum(each).as_py() or 0 for each in lengths) / group.num_rows)

@@ -162,7 +162,7 @@ def pooled(eras: list[Era], after: int, compares_rows: bool, scratch: Path) -> I
         for era in alike:
             if small := len(alike) > 1 and SmallEra.read(era, after):
                 members.append(small)
-                size, rows = size + small.values.get_total_buffer_size(), rows + len(small.values)
+                size, rows = size + small.size, rows + len(small.values)
             else:
                 yield era
             if members and (size > _POOL_BYTES or rows > _POOL_ROWS or era is alike[-1]):

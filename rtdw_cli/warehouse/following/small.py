@@ -1,8 +1,8 @@
 """An era that is small enough to read whole with Arrow, which takes a tenth of the time of one SQL query."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,13 +11,14 @@ import pyarrow.parquet as pq
 from rtdw_cli.stream import casts, types, values
 from rtdw_cli.stream.arrays import Indices, arrow_type, mask
 from rtdw_cli.warehouse.era import Era, File
-from rtdw_cli.warehouse.following.budget import row_bytes
+from rtdw_cli.warehouse.following.budget import unpacked_bytes
 from rtdw_cli.warehouse.following.lanes import columns_of
 from rtdw_cli.warehouse.records import BOOKKEEPING, CLOSED, Segment, StoredColumn, read_layout
 
 Columns = dict[str, list[pa.Array]]  # by name, each one's chunks
 
 _SMALL_BYTES = 4 << 20
+_VALUE_BYTES = 12  # at least, by the time that it is spelled
 _STAMPS = frozenset(BOOKKEEPING)
 
 
@@ -36,15 +37,28 @@ class SmallEra:
         columns = columns_of(era)
         if not (wanted and columns and _is_plain(era, wanted, columns)):
             return None
-        if sum(segment.rows for segment, _ in wanted) * row_bytes(era) > _SMALL_BYTES:
+        if sum(segment.rows for segment, _ in wanted) * len(columns) * _VALUE_BYTES > _SMALL_BYTES:
             return None
-        files = [(file[0], _contents(file)) for file in wanted]
+        if any(size > _SMALL_BYTES for size in accumulate(map(unpacked_bytes, wanted))):
+            return None
+        try:
+            files = [(file[0], _contents(file)) for file in wanted]
+        except (OSError, pa.ArrowException):
+            # DuckDB stores 32-bit numbers as differences, and Arrow refuses those that need 33 bits.
+            # If the file is damaged instead, SQL says so.
+            return None
         arrays = [
             pa.concat_arrays([chunk for file in files for chunk in _chunks(*file, column)])
             for column in columns
         ]
         stamps = [(segment, {name: each[name] for name in _STAMPS & each.keys()}) for segment, each in files]
         return cls(era, stamps, pa.record_batch(arrays, [column.alias for column in columns]))
+
+    @property
+    def size(self) -> int:
+        """In bytes. A boolean is held as a bit, but does not stay one."""
+        cells = len(self.values) * self.values.num_columns
+        return max(int(self.values.get_total_buffer_size()), _VALUE_BYTES * cells)
 
     def ranks(self, aliases: list[str]) -> Indices:
         """For each row, how many different ones sort before it by some columns. -0.0 is not 0.0."""
@@ -77,11 +91,8 @@ def _is_plain(era: Era, files: list[File], columns: list[StoredColumn]) -> bool:
 def _contents(file: File) -> Columns:
     _, path = file
     reader = pq.ParquetReader()  # a ParquetFile takes longer to open than these take to read
-    try:
-        reader.open(pa.BufferReader(path.read_bytes()), arrow_extensions_enabled=True)
-        rows = reader.read_all(use_threads=False)
-    except (OSError, pa.ArrowException) as error:
-        raise duckdb.IOException(f"can't read the Parquet file {path}: {error}") from error
+    reader.open(pa.BufferReader(path.read_bytes()), arrow_extensions_enabled=True)
+    rows = reader.read_all(use_threads=False)
     return {name: column.chunks for name, column in zip(rows.column_names, rows.columns, strict=True)}
 
 
