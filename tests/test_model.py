@@ -234,3 +234,18 @@ def test_rising_keys_skip_the_joins_only_until_one_comes_again(rtdw, monkeypatch
             assert sorted(connection.sql(views.image()).fetchall()) == sorted(expected.items())
             counts = f"select count(*), count(*) filter (_end_seq is null) from ({views.history()})"
             assert connection.sql(counts).fetchall() == [(versions, len(expected))]
+
+
+def test_settled_segments_of_far_apart_integers_are_folded(rtdw):
+    choose = random.Random(1)
+    numbers = [choose.randint(-(2**31), 2**31 - 1) for _ in range(1600)]
+    schema = {"_op": "schema", "key": ["id"], "columns": {"id": "bigint", "n": "integer", "note": "text"}}
+    with Warehouse.open(rtdw.warehouse, create=True) as warehouse:
+        loader = Loader(warehouse, on_reject=pytest.fail)
+        reader = Reader(ReadOptions(known=loader.known))
+        for start in range(0, len(numbers), 100):
+            rows = ({"id": n, "n": numbers[n], "_unchanged": ["note"]} for n in range(start, start + 100))
+            loader.load(reader.read([ndjson([schema, *rows]).encode()], "test", "t"), at_once=True)
+            loader.finish()
+        assert [segment.rows for segment in warehouse.catalog.all_segments()] == [len(numbers)]
+    assert rtdw.value("select list(n order by id) from t") == numbers

@@ -184,12 +184,17 @@ class Warehouse:
         if segment.file:
             return self.folder / segment.file
         if segment.id not in self._unpacked:
-            data = self.catalog.blob(segment)
-            if zlib.crc32(data) != segment.checksum:
-                raise damaged(self.folder, f"segment {segment.id} in {FILE} {CHANGED}", CHECK)
+            data = self.blob(segment)
             self._unpacked[segment.id] = self.temporary / f"{segment.id}.parquet"
             write(self._unpacked[segment.id], data)
         return self._unpacked[segment.id]
+
+    def blob(self, segment: Segment) -> bytes:
+        """The contents of a segment that is in the catalog, checked."""
+        data = self.catalog.blob(segment)
+        if zlib.crc32(data) != segment.checksum:
+            raise damaged(self.folder, f"segment {segment.id} in {FILE} {CHANGED}", CHECK)
+        return data
 
     def verify(self, segments: Iterable[Segment]) -> None:
         """Check files against their checksums, as before rewriting them, which would hide any damage."""

@@ -35,8 +35,10 @@ def write_segment(
     # Sorted below the renaming, since a user's column may be called c1.
     rows = f"(FROM {relation} ORDER BY {order})" if order else relation
     path = path or warehouse.new_file()
-    # Version 2 stores sorted keys as differences, which reads three times as fast.
-    options = f"FORMAT parquet, PARQUET_VERSION v2, ROW_GROUP_SIZE {row_group_rows(era, kind)}"
+    # Version 2 stores sorted keys as differences, which reads three times as fast. But Arrow, which folds
+    # real-time segments, refuses DuckDB's differences of 32-bit values if they need 33 bits.
+    version = "v1" if kind == REALTIME else "v2"
+    options = f"FORMAT parquet, PARQUET_VERSION {version}, ROW_GROUP_SIZE {row_group_rows(era, kind)}"
     copy = f"COPY (SELECT {', '.join(fields)} FROM {rows}) TO {literal(str(path))} ({options})"
     fault_point("write", path)
     [(count,)] = run_with_room(era.connection, copy)

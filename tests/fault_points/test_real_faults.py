@@ -38,7 +38,7 @@ def injections(trial, log):
 
 
 def has_lost_a_flush(trace):
-    """SQLite may let a checkpoint fail, and the flush of a folder. A commit's flush has new writes to save."""
+    """SQLite may let a checkpoint fail, or the flush of a folder. A commit has new writes to save."""
     is_written = {}
     for line in trace.splitlines():
         found = _CALL.match(line)

@@ -61,13 +61,18 @@ def fold(warehouse: Warehouse, name: str) -> bool:
                 table = catalog.table(name)
                 inputs = _choose(catalog.segments(table.id)) if table else []
                 sources = [
-                    warehouse.folder / each.file if each.file else pa.BufferReader(catalog.blob(each))
+                    warehouse.folder / each.file if each.file else pa.BufferReader(warehouse.blob(each))
                     for each in inputs
                 ]
             if not table or not inputs:
                 return replaced_files
             warehouse.verify(inputs)
-            rows = pa.concat_tables(map(_read, inputs, sources), promote_options="permissive")
+            try:
+                rows = pa.concat_tables(map(_read, inputs, sources), promote_options="permissive")
+            except OSError as error:
+                if error.errno:
+                    raise
+                return replaced_files  # sound, but in an encoding that Arrow refuses; a sweep takes it
         layout = read_layout(inputs[0].layout)
         key = [layout[id_][0] for id_ in table.keys[inputs[0].era]]
         segment = inputs[0]._replace(
