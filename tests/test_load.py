@@ -7,7 +7,7 @@ import subprocess
 import pyarrow as pa
 import pytest
 
-from tests.toolkit import eventually, ndjson
+from tests.toolkit import eventually, ndjson, parse
 
 
 def test_files_are_named_by_their_stem_and_may_be_compressed(rtdw):
@@ -135,3 +135,18 @@ def test_only_the_net_of_a_truncate_is_kept_however_many_its_commit_has_before_i
         ("stored", False),
         ("final", True),
     ]
+
+
+@pytest.mark.parametrize("neighbours", [0, 100])
+def test_a_bags_old_row_may_be_all_null(rtdw, neighbours):
+    rtdw.load([{"a": "p"}, {"a": None}], "--table", "t")
+    others = [{"_op": "update", "a": "p", "_before": {"a": "p"}}] * neighbours
+    clear = [{"_op": "truncate"}, {"a": "p"}, {"a": None}]
+    rtdw.load([*others, *clear, {"_op": "update", "a": "r", "_before": {"a": None}}], "--table", "t")
+    assert rtdw.rows("select a from t order by a") == [("p",), ("r",)]
+
+
+def test_a_time_is_spelled_alike_beside_an_infinite_one(rtdw):
+    times = ["2027-01-02T09:00:00.852140Z", "2027-01-02T09:00:00.500000Z", "2027-01-02T09:00:00Z", "infinity"]
+    rtdw.load([{"at": time} for time in times], "--table", "t", "--type", "at=timestamptz")
+    assert [line["at"] for line in parse(rtdw.run("tail", "--from", "start").stdout) if "at" in line] == times

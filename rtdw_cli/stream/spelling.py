@@ -129,6 +129,8 @@ def _moments(array: pa.Array, type_: str) -> pa.StringArray:
         extremes["min"] < _YEAR_1 * unit or extremes["max"] >= _YEAR_10000 * unit
     ):
         text = casts.evaluate("x::VARCHAR", array)
+        padded = pc.replace_substring_regex(text, r"\.\d+", r"\000000")  # a fraction always has six digits
+        text = pc.replace_substring_regex(padded, r"(\.\d{6})0*", r"\1")
         return pc.replace_substring_regex(text, r"(\d) (\d[\d:.]*)(?:\+00)?$", rf"\1T\2{zone}")
     if type_ == "date":
         return array.cast(pa.string())

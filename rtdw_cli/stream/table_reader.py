@@ -71,6 +71,8 @@ class TableReader:
         new = self._fit(scan.columns, misfits)
         old = self._fit(scan.before, misfits)
         names = list(self.shape.columns)
+        if scan.has_before is not None and not old and not self.shape.key:  # a bag's old row of only nulls
+            old = {name: pa.nulls(len(lines)) for name in names}
         rows = Rows(
             self.table,
             self.shape,
