@@ -2,9 +2,8 @@
 
 import json
 import tomllib
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
-from types import SimpleNamespace
 
 import pytest
 
@@ -14,6 +13,7 @@ from rtdw_cli.incremental.aggregates import definition_file as aggregates
 from rtdw_cli.incremental.watch.queries import Queries
 from rtdw_cli.serving.dispatch.subscriptions import read_subscriptions
 from rtdw_cli.serving.marts import definition_file as marts
+from rtdw_cli.serving.stage.extracts import Extract
 from rtdw_cli.serving.stage.flat_file import FlatFile, Label
 from rtdw_cli.serving.stage.layout import read_layout
 from rtdw_cli.serving.stage.settings import choose_settings
@@ -107,7 +107,7 @@ def staged(connection, file):
     settings = choose_settings(None, None, (), None, "query", read_layout(file), "UTC", False)
     rows = "(SELECT 7 v0, 'Bodø' v1, -19.90 v2, true v3, DATE '2027-01-02' v4)"
     headings = ["id", "city", "total", "paid", "day"]
-    extract = SimpleNamespace(rows=rows, headings=headings, ordered=lambda: nullcontext(rows))
+    extract = Extract(rows, headings)
     target = file.with_name("staged")
     target.unlink(missing_ok=True)
     FlatFile(connection, settings, extract, Label("t", 1, datetime(2027, 1, 2, tzinfo=UTC), 1, 1)).write(

@@ -90,10 +90,11 @@ def test_an_endless_file_of_sql_is_refused(rtdw):
     assert "limit of 16 MB" in rtdw.run("transform", "-q", "/dev/zero", status=2).stderr
 
 
-def test_a_failed_cast_names_the_users_column(rtdw):
-    rtdw.load([json.dumps({"id": 1, "city": "Oslo"})], "--table", "t", "--key", "id")
+@pytest.mark.parametrize("versions", [1, 2])
+def test_a_failed_cast_names_the_users_column(rtdw, versions):
+    rtdw.load([json.dumps({"id": 1, "city": "Oslo"})] * versions, "--table", "t", "--key", "id")
     result = rtdw.run("agg", "add", "a", "select id, sum(city::int) from t group by 1", status=1)
-    assert "when casting t.city" in result.stderr
+    assert ("casting from source column city" if versions == 1 else "casting t.city") in result.stderr
 
 
 def test_a_feeds_transaction_past_the_limit_is_named(monkeypatch):
